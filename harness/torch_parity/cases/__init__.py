@@ -1,0 +1,1 @@
+"""From folders or arrays to a `Case` in one canonical form. Nothing here imports torch."""

@@ -1,0 +1,107 @@
+"""A case in canonical form: batched, batch-first, with torch's weight layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .masks import Mask
+from .precision import Array
+from .settings import Settings, Stated
+from .stored import Shape, Stored
+from .structure import Stack
+from .weights import View, Weights
+
+Role = Literal["tokens", "attention", "input gradient", "weight gradient"]
+
+
+class Output(NamedTuple):
+    """One array that the user's code computed, and how to find its counterpart among the reference's values."""
+
+    name: str
+    role: Role
+    keys: tuple[str, ...]  # several for the gradient of a packed projection
+    shape: Shape  # the shape that it must be exported in
+    view: View  # from that shape to the canonical one
+    stored: Stored | None = None
+    values: Array | None = None  # canonical; None if it is absent or has the wrong shape
+    averaged: bool = False  # over the heads
+    first_row: int = 0  # above 0 for the last steps of a decoding
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.role.endswith("gradient")
+
+    def select(self, computed: Mapping[str, Array]) -> Array:
+        """The counterpart. Noisy runs have one more axis in front."""
+        values = computed[self.keys[0]] if len(self.keys) == 1 else np.concatenate([computed[key] for key in self.keys])
+        if self.averaged:
+            values = values.mean(-3)
+        return values[..., self.first_row :, :] if self.first_row else values
+
+    def as_exported(self, canonical: Array) -> Array:
+        exported = np.empty(self.shape, canonical.dtype)
+        self.view(exported)[...] = canonical
+        return exported
+
+
+class Dimensions(NamedTuple):
+    batch: int  # 1 if unbatched
+    queries: int
+    keys: int
+    width: int
+    heads: int
+    head_dim: int
+    batched: bool
+
+
+@dataclass(frozen=True)
+class Case:
+    settings: Settings
+    stated: Stated  # where the settings that are not defaults come from
+    dims: Dimensions
+    weights: Weights
+    stack: Stack  # empty for mha; a transformer's decoder
+    encoder: Stack  # a transformer's
+    inputs: Mapping[str, Array]  # the queries' side first
+    masks: Mapping[str, Mask]
+    positions: Array | None  # [B or 1, S]
+    adds_positions: bool  # learned ones, to the input
+    rows: Array | None  # [B, L]: the rows that are compared; None for all
+    outputs: tuple[Output, ...]
+    upstream: tuple[str, Array] | None  # "y" or "logits", and its gradient
+    torch_has_module: bool
+
+    @property
+    def layers(self) -> int:
+        return len(self.stack.layers) + len(self.encoder.layers)
+
+    @property
+    def attention_prefixes(self) -> list[str]:
+        if self.settings.kind == "mha":
+            return [""]
+        names = ["self_attn.", "cross_attn."] if "cross_attn" in self.masks else ["self_attn."]
+        in_encoder = [f"{layer.prefix}self_attn." for layer in self.encoder.layers]
+        return in_encoder + [layer.prefix + name for layer in self.stack.layers for name in names]
+
+    @property
+    def work(self) -> float:
+        """A rough cost of one run, in nanoseconds. It bounds searches without a clock, so results can be repeated."""
+        dims = self.dims
+        rows, keys = dims.batch * dims.queries, max(dims.queries, dims.keys)
+        per_attention = 150e3 + rows * keys * dims.heads * (3 + dims.head_dim / 20) + rows * dims.width * 10
+        share = max(self.layers, 1) / self.weights.layers
+        forward = len(self.attention_prefixes) * per_attention + self.weights.size * share * (0.2 + rows / 60)
+        return forward * (3 if self.wants_gradients else 1)
+
+    @property
+    def wants_gradients(self) -> bool:
+        return any(output.is_gradient for output in self.outputs)
+
+    def compared(self, output: Output) -> Array | None:
+        """Which of an output's elements are compared, in a shape that broadcasts to it. None for all."""
+        if self.rows is None or output.is_gradient:
+            return None
+        rows = self.rows[:, output.first_row :, None]
+        return rows[:, None] if output.role == "attention" and not output.averaged else rows

@@ -1,0 +1,62 @@
+"""Opens array files by their suffix."""
+
+import os
+import stat
+from collections.abc import Mapping
+
+from ..errors import CaseError
+from .npy import HEAD_BYTES, MAGIC, read_npy, read_npz
+from .safetensors_file import check_shards, read_safetensors
+from .stored import Stored
+
+READERS = {"npy": read_npy, "npz": read_npz, "safetensors": read_safetensors}
+MAX_TEXT_BYTES = 2**20
+
+
+def _suffix(name: str) -> str:
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def is_array_file(name: str) -> bool:
+    return not name.startswith(".") and _suffix(name) in READERS
+
+
+def read_arrays(paths: Mapping[str, str]) -> list[Stored]:
+    """The arrays of some files, given as {the name that messages use: path}."""
+    arrays = []
+    for label, path in paths.items():
+        suffix = _suffix(path)
+        head, size = _read_head(path, label, HEAD_BYTES)
+        if not size:
+            raise CaseError(f"{label} is empty. Export it again, and close it before the program ends.")
+        if head.startswith(b"version https://git-lfs"):
+            raise CaseError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        content = "npy" if head.startswith(MAGIC) else "npz" if head.startswith(b"PK\x03\x04") else suffix
+        if content != suffix:
+            raise CaseError(f"{label} holds a .{content} file. Give it that suffix.")
+        if suffix == "safetensors":
+            check_shards(label, paths)
+        arrays += READERS[suffix](path, label, head, size)
+    return arrays
+
+
+def read_text(path: str) -> str:
+    content, size = _read_head(path, path, MAX_TEXT_BYTES)
+    if size > MAX_TEXT_BYTES:
+        raise CaseError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise CaseError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+
+
+def _read_head(path: str, label: str, count: int) -> tuple[bytes, int]:
+    """The first bytes of a file, and its size."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise CaseError(f"{label} is not a regular file.")
+        with open(path, "rb", buffering=0) as file:
+            return file.read(min(count, status.st_size)), status.st_size
+    except OSError as error:
+        raise CaseError(f"{label} cannot be read: {error.strerror}.") from None

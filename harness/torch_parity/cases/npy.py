@@ -1,0 +1,141 @@
+"""`.npy` and `.npz` files. NumPy parses the headers; the sizes, which it does not check, are checked here."""
+
+import functools
+import io
+import math
+import os
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import CaseError
+from .precision import HALF_TYPES, Array
+from .stored import Origin, Shape, Stored, check_header, check_members
+
+MAGIC = b"\x93NUMPY"
+MAX_UNPACKED_BYTES = 16 * 2**30
+HEAD_BYTES = 2**16  # this much of each array is read at once: any header, and the whole of a small array
+DEFLATE_BEST_RATIO = 1032
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+
+
+class _Header(NamedTuple):
+    shape: Shape
+    order: str
+    dtype: np.dtype
+    type: str
+    data_bytes: int
+
+
+def read_npy(path: str, label: str, head: bytes, size: int) -> list[Stored]:
+    def read_all() -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    return [_array(Origin(label, ""), head, size, read_all)]
+
+
+def read_npz(path: str, label: str, head: bytes, size: int) -> list[Stored]:
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(head) if len(head) == size else path)
+    except ZIP_ERRORS as error:
+        raise CaseError(
+            f"{label} is not a complete .npz archive ({error}). Export it again, and close it before the program ends."
+        ) from None
+    # Folders and dot files come from zipping by hand.
+    members = [info for info in archive.infolist() if os.path.basename(info.filename)[:1] not in ("", ".")]
+    keys = [info.filename.removesuffix(".npy") for info in members]
+    if "data.pkl" in map(os.path.basename, keys):
+        raise CaseError(f"{label} was written by torch.save, and is never unpickled. Use numpy.savez or safetensors.")
+    check_members(label, keys)
+    _check_sizes(label, members, size)
+    return [_member(Origin(label, key), archive, info) for key, info in zip(keys, members, strict=True)]
+
+
+def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
+    packed = unpacked = 0
+    for info in members:
+        packed += info.compress_size
+        compressed = info.compress_type != zipfile.ZIP_STORED
+        if compressed and info.compress_type != zipfile.ZIP_DEFLATED:
+            raise CaseError(f"{label} is compressed with a method other than deflate. Save it as numpy.savez does.")
+        if packed > size or info.file_size > info.compress_size * (DEFLATE_BEST_RATIO if compressed else 1):
+            raise CaseError(f'{label} claims more data for "{info.filename}" than it holds. Export it again.')
+        unpacked += info.file_size * compressed
+    if unpacked > MAX_UNPACKED_BYTES:
+        raise CaseError(
+            f"{label} unpacks to {unpacked >> 30} GiB; the limit is {MAX_UNPACKED_BYTES >> 30} GiB. "
+            "Save it without compression."
+        )
+
+
+def _member(origin: Origin, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Stored:
+    def read(count: int = info.file_size) -> bytes:
+        try:
+            with archive.open(info) as member:
+                return member.read(count)
+        except ZIP_ERRORS as error:
+            raise CaseError(f"{origin} is damaged ({error}). Export it again.") from None
+
+    return _array(origin, read(HEAD_BYTES), info.file_size, read)
+
+
+def _array(origin: Origin, head: bytes, size: int, read_all: Callable[[], bytes]) -> Stored:
+    if not head.startswith(MAGIC):
+        raise CaseError(f"{origin} has no .npy header. Write it with numpy.save, parity.h or another .npy writer.")
+    length_end = 10 if head[6:7] == b"\x01" else 12
+    start = length_end + int.from_bytes(head[8:length_end], "little")
+    try:
+        header = _parse_header(head[:start])
+    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, tokenize.TokenError) as error:
+        reason = str(error).partition("\n")[0][:160]
+        raise CaseError(f"{origin} has a damaged .npy header ({reason}). Check the code that writes it.") from None
+    check_header(origin, header.shape, header.type, header.dtype.itemsize)
+    if size - start != header.data_bytes:
+        raise CaseError(
+            f"{origin} holds {size - start:,} bytes of data, but its header says {header.type} {list(header.shape)}, "
+            f"which takes {header.data_bytes:,}. {_size_advice(head[start:], size - start, header.data_bytes)}"
+        )
+
+    def read() -> Array:
+        content = head if len(head) == size else read_all()
+        if len(content) != size:
+            raise CaseError(f"{origin} is cut short, or changed while it was read. Export it again.")
+        return np.ndarray(header.shape, header.dtype, content, start, order="F" if header.order == "F" else "C")
+
+    return Stored(origin, header.shape, header.type, read)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_header(header: bytes) -> _Header:
+    file = io.BytesIO(header)
+    major, minor = np.lib.format.read_magic(file)
+    if major not in (1, 2, 3) or minor:
+        raise ValueError(f"unknown format version {major}.{minor}")
+    reader = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    with warnings.catch_warnings(action="ignore"):
+        shape, fortran_order, dtype = reader(file)
+    if len(shape) > 32 or not all(0 <= length < 2**62 for length in shape):
+        raise ValueError(f"impossible shape {shape}")
+    if dtype == "V2":  # how NumPy spells bfloat16 for MLX and JAX
+        if b">V2" in header:
+            raise ValueError("big-endian bfloat16 is not supported")
+        dtype = HALF_TYPES["bfloat16"]
+    name = "pickled Python" if dtype.hasobject else dtype.name
+    shape = tuple(map(int, shape))
+    return _Header(shape, "F" if fortran_order else "C", dtype, name, math.prod(shape) * dtype.itemsize)
+
+
+def _size_advice(data: bytes, found: int, expected: int) -> str:
+    if found == 2 * expected or 2 * found == expected:
+        return "The header probably names the wrong type: make it agree with the values that are written."
+    if found < expected:
+        return "The file is cut short: export it again, and close it before the program ends."
+    if data[expected:].startswith(MAGIC):
+        return "A second array was appended: write each array to a fresh file."
+    return "Check the shape in the header (no thousands separators), and open the file in binary mode."

@@ -1,0 +1,34 @@
+"""The number formats that an implementation may round to."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Format(NamedTuple):
+    roundoff: float
+    smallest_normal: float
+
+
+# From the widest to the narrowest.
+FORMATS = {
+    "float64": Format(2.0**-53, 2.0**-1022),
+    "float32": Format(2.0**-24, 2.0**-126),
+    "tf32": Format(2.0**-11, 2.0**-126),
+    "float16": Format(2.0**-11, 2.0**-14),
+    "bfloat16": Format(2.0**-8, 2.0**-126),
+}
+HALF_TYPES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+
+
+def round_to(values: Array, precision: str) -> Array:
+    """The nearest values that `precision` can hold, in the type of `values`."""
+    if precision == "tf32":  # float16's significand with float32's range
+        significand, exponent = np.frexp(values)
+        rounded: Array = np.ldexp(significand.astype(np.float16).astype(values.dtype), exponent)
+        return rounded
+    return values.astype(HALF_TYPES.get(precision, precision)).astype(values.dtype)

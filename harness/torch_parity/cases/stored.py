@@ -1,0 +1,110 @@
+"""An exported array whose shape and type are known, and whose values are read when they are needed."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import CaseError
+from .precision import FORMATS, HALF_TYPES, Array
+
+MAX_ARRAY_BYTES = 16 * 2**30
+MAX_MEMBERS = 20_000
+INTEGER_TYPES = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+Shape = tuple[int, ...]
+
+
+class Origin(NamedTuple):
+    """Where an array comes from. A `.npy` file has no key, and an array in memory has only one."""
+
+    file: str
+    key: str
+
+    def __str__(self) -> str:
+        if self.file and self.key:
+            return f'"{self.key}" in {self.file}'
+        return self.file or f'"{self.key}"'
+
+
+class Stored(NamedTuple):
+    origin: Origin
+    shape: Shape
+    type: str
+    read: Callable[[], Array]
+
+
+def check_header(origin: Origin, shape: Shape, type_name: str, itemsize: int) -> None:
+    if type_name not in FORMATS and type_name not in INTEGER_TYPES and type_name != "bool":
+        raise CaseError(
+            f"{origin} holds {type_name} values, which cannot be judged. "
+            "Export real numbers as float64, float32, float16 or bfloat16."
+        )
+    if math.prod(shape) * itemsize > MAX_ARRAY_BYTES:
+        raise CaseError(
+            f"{origin} claims the shape {list(shape)}, which is over the limit of {MAX_ARRAY_BYTES >> 30} GiB "
+            "for one array. Check the shape in its header, or export a smaller case."
+        )
+
+
+def check_members(file: str, keys: list[str]) -> None:
+    if not keys:
+        raise CaseError(f"{file} is empty: it holds no arrays. Export it again.")
+    if len(keys) > MAX_MEMBERS:
+        raise CaseError(f"{file} holds {len(keys):,} arrays; the limit is {MAX_MEMBERS:,}. Export a smaller case.")
+    if len(set(keys)) < len(keys):
+        twice = next(key for key, following in itertools.pairwise(sorted(keys)) if key == following)
+        raise CaseError(f'{file} holds "{twice}" twice. Delete the file and export it again, without appending.')
+
+
+def as_floats(stored: Stored, precision: str | None) -> Stored:
+    """`stored` if it holds floating-point numbers. Writers without a 16-bit float type save its bits as uint16."""
+    if stored.type in FORMATS:
+        return stored
+    if stored.type == "uint16" and precision in HALF_TYPES:
+        half = HALF_TYPES[precision]
+        return stored._replace(type=precision, read=lambda: stored.read().astype(np.uint16).view(half))
+    hint = ' If these are the bits of 16-bit floats, set precision = "bfloat16" or "float16".'
+    raise CaseError(
+        f"{stored.origin} holds {stored.type} values. Export it as floating-point numbers."
+        + (hint if stored.type == "uint16" else "")
+    )
+
+
+def check_finite(origin: Origin, values: Array) -> None:
+    finite = np.isfinite(values)
+    if np.count_nonzero(finite) < finite.size:
+        first = np.argwhere(~finite)[0].tolist()
+        raise CaseError(
+            f"{origin} holds {values[tuple(first)]} at {first}. Weights and inputs must be finite: "
+            "look for memory that was never set, or a value too large for its type."
+        )
+
+
+def from_memory(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[Stored]:
+    """NumPy, torch, JAX or MLX arrays by name. Nested mappings, as Flax has them, give dotted names."""
+    for key, value in arrays.items():
+        if isinstance(value, Mapping):
+            yield from from_memory(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield _in_memory(Origin("", f"{prefix}{key}"), value)
+
+
+def _in_memory(origin: Origin, value: Any) -> Stored:
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CaseError(f"{origin} is not an array: {error}") from None
+    check_header(origin, array.shape, array.dtype.name, array.itemsize)
+    return Stored(origin, array.shape, array.dtype.name, lambda: array)
+
+
+def to_numpy(value: Any) -> Array:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")).endswith("bfloat16"):
+        return np.array(value.tolist(), HALF_TYPES["bfloat16"])  # neither torch nor MLX hands this type to NumPy
+    array = np.asarray(value, order="C")
+    return array.view(HALF_TYPES["bfloat16"]) if array.dtype == "V2" else array

@@ -1,0 +1,75 @@
+"""The one way from a folder or arrays to a result. Every door leads here."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .cases.build import build_case
+from .cases.case import Case
+from .cases.folders import Folder, read_folder
+from .cases.settings import Stated
+from .cases.stored import Stored
+from .errors import CaseError
+from .results import Result
+
+
+class Options(NamedTuple):
+    diagnose: bool = True
+    evidence: bool = False  # gather arrays for pictures of a failure
+    all_maps: bool = False  # and of a passing case
+
+
+def import_torch() -> None:
+    """Importing it creates many objects and no garbage, so the collector only slows it down."""
+    if "torch" not in sys.modules:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            import torch  # noqa: F401
+        finally:
+            if collecting:
+                gc.enable()
+
+
+@contextlib.contextmanager
+def named_failures() -> Iterator[None]:
+    """Turn what the machine can refuse into errors of the case, so that the other cases still run."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except OSError as error:
+        raise CaseError(f"{error.filename or 'A file'} cannot be read: {error.strerror or error}.") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):  # how torch runs out of memory
+            raise
+        raise CaseError("There is not enough memory for this case. Export a shorter or narrower one.") from None
+
+
+def load_case(folder: Folder, *, every_output: bool = False) -> Case:
+    return build_case(*read_folder(folder), every_output=every_output)
+
+
+def check_folder(folder: Folder, options: Options) -> Result:
+    tokens = os.path.join(folder.path, "tokens.txt") if "tokens.txt" in folder.files else None
+    return _check(folder.path, lambda: load_case(folder), options, tokens)
+
+
+def check_arrays(read: Callable[[], list[Stored]], stated: Stated, options: Options) -> Result:
+    return _check("arrays", lambda: build_case(read(), stated), options, None)
+
+
+def _check(path: str, load: Callable[[], Case], options: Options, tokens: str | None) -> Result:
+    try:
+        with named_failures():
+            case = load()
+            import_torch()
+            from .examining import examine
+
+            return examine(path, case, options, tokens)
+    except CaseError as error:
+        return Result(path, "error", str(error))

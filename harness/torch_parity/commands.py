@@ -1,0 +1,92 @@
+"""What each `parity` command does. Each returns its exit status."""
+
+import shlex
+import sys
+from argparse import Namespace
+from typing import Any
+
+from .api import compute_reference, only_case
+from .cases.folders import find_cases
+from .cases.settings import Stated, parse_assignments, state
+from .checking import Options, check_folder, import_torch
+from .progress import say, track
+from .report import as_json, text
+from .results import EXIT_CODES, Result
+
+
+def _stated(arguments: Namespace) -> Stated:
+    return state(parse_assignments(arguments.set), "--set")
+
+
+def _style(arguments: Namespace) -> dict[str, Any]:
+    return {"verbose": arguments.verbose, "colour": text.wants_colour(sys.stdout)}
+
+
+def check(arguments: Namespace) -> int:
+    folders = find_cases(arguments.paths, _stated(arguments))
+    report = None
+    if arguments.html:
+        from .report.html import Report
+
+        report = Report(arguments.html, arguments.maps)
+    results: list[Result] = []
+    for folder in track(folders, "checking"):
+        options = Options(arguments.diagnose, *(report.wanted() if report else ()))
+        result = check_folder(folder, options)
+        results.append(report.add(result) if report else result)
+        if not arguments.json and (arguments.verbose or not result):
+            say(text.format_result(result, **_style(arguments)) + "\n")
+    print(as_json.cases_json(results) if arguments.json else text.format_summary(one.status for one in results))
+    if report:
+        report.write()
+    return max(EXIT_CODES[result.status] for result in results)
+
+
+def sweep(arguments: Namespace) -> int:
+    from .sweeps.space import make_space, parse_vary
+    from .sweeps.subjects import make_subject
+    from .sweeps.sweep import run_sweep
+
+    def rerun(seed: int) -> str:
+        added = ["--seed", str(seed)] if arguments.seed is None else []
+        return shlex.join(["parity", "sweep", *added, *arguments.argv[1:]])
+
+    fixed = {"kind": arguments.kind, "gradients": arguments.gradients, **parse_assignments(arguments.set)}
+    result = run_sweep(
+        make_subject(arguments.command, arguments.timeout, arguments.self_export),
+        make_space(fixed, dict(map(parse_vary, arguments.vary)), "the command line"),
+        examples=arguments.examples,
+        seed=arguments.seed,
+        save=arguments.save,
+        diagnose=arguments.diagnose,
+        rerun=rerun,
+    )
+    print(as_json.sweep_json(result) if arguments.json else text.format_sweep(result, **_style(arguments)))
+    return EXIT_CODES[result.status]
+
+
+def audit(arguments: Namespace) -> int:
+    folders = find_cases(arguments.paths, _stated(arguments))
+    import_torch()
+    from .diagnosis.audit import audit_folders
+
+    result = audit_folders(folders)
+    print(as_json.audit_json(result) if arguments.json else text.format_audit(result, **_style(arguments)))
+    return 2 if result.skipped else int(result.percent < arguments.fail_under)
+
+
+def init(arguments: Namespace) -> int:
+    folder = only_case(arguments.path, _stated(arguments))
+    import_torch()
+    from .diagnosis.propose import write_proposal
+
+    print(text.printable(write_proposal(folder)))
+    return 0
+
+
+def reference(arguments: Namespace) -> int:
+    from .report import arrays
+
+    outputs = compute_reference(arguments.path, _stated(arguments))
+    print(arrays.save(outputs, arguments.out, arguments.path) if arguments.out else arrays.format_arrays(outputs))
+    return 0

@@ -1,0 +1,255 @@
+"""Faults in which keys a query sees."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...cases.case import Case
+from ...cases.masks import HIDING_BIAS, Mask, hidden
+from ...cases.precision import Array
+from ...reference import equations, steps
+from ...reference.run import Patch, Run, Step
+from . import needs
+from .entry import Cause, Variant, both, has_layers, replacing, wrapping
+
+
+def _changing(what: str, change: Callable[[Mask], Mask], sites: tuple[str, ...] = (), **settings: Any) -> Variant:
+    patch = Patch(steps.mask_bias, lambda step, mask, *block: step(change(mask), *block), sites)
+    return Variant(what, (patch,), settings)
+
+
+def _own(case: Case, what: str, fields: dict[str, Any], **settings: Any) -> Variant:
+    """A change to the mask that `is_causal` and `sliding_window` describe."""
+    sites = ("decoder.", "self_attn.") if case.encoder.layers else ("self_attn.",) if has_layers(case) else ()
+    return _changing(what, lambda mask: mask._replace(**fields), sites, **settings)
+
+
+def _on_arrays(case: Case, what: str, change: Callable[[Array], Array | None], **settings: Any) -> Iterator[Variant]:
+    """A change to every mask array; where there are both sorts, also to each sort alone."""
+    if not needs.mask_arrays(case):
+        return
+    yield _changing(what.format("mask"), lambda mask: mask.with_arrays(change), **settings)
+    sorts = {"pairs": "attention mask", "padding": "padding mask"}
+    if all(any(getattr(mask, sort) is not None for mask in case.masks.values()) for sort in sorts):
+        for sort, words in sorts.items():
+
+            def one(mask: Mask, sort: str = sort) -> Mask:
+                return mask._replace(**{sort: getattr(mask.with_arrays(change), sort)})
+
+            yield _changing(what.format(words), one).audited(None)
+
+
+def _inverted(case: Case) -> Iterator[Variant]:
+    arrays = needs.mask_arrays(case)
+    if any(part.dtype == bool for part in arrays):
+        other = "ignore" if case.settings.mask_true == "attend" else "attend"
+        what = "True in the {} is read the other way round"
+        yield from _on_arrays(case, what, lambda part: ~part if part.dtype == bool else part, mask_true=other)
+    if any(part.dtype != bool and hidden(part).any() for part in arrays):
+        what = "the {} hides the keys that it should keep, and keeps those that it should hide"
+        yield from (variant.audited(None) for variant in _on_arrays(case, what, lambda part: ~hidden(part)))
+
+
+def _after_softmax(case: Case) -> Iterator[Variant]:
+    def late(what: str, early: Callable[[Mask], Mask], apply: Callable[[Tensor, Tensor], Tensor]) -> Variant:
+        whole: list[Tensor | None] = [None]  # from one step to the next
+
+        def bias(step: Step, mask: Mask, *block: Any) -> Any:
+            whole[0] = step(mask, *block)
+            return step(early(mask), *block)
+
+        def weigh(step: Step, run: Run, scores: Tensor, early_bias: Tensor | None) -> Tensor:
+            probabilities: Tensor = step(run, scores, early_bias)
+            return probabilities if whole[0] is None else apply(probabilities, whole[0])
+
+        return Variant(what, (Patch(steps.mask_bias, bias), Patch(equations.weigh, weigh)), audited_as=None)
+
+    def zeroed(probabilities: Tensor, bias: Tensor) -> Tensor:
+        return probabilities * (bias > HIDING_BIAS)
+
+    def finite(mask: Mask) -> Mask:
+        return mask.with_arrays(lambda part: np.where(hidden(part), 0.0, part))
+
+    def none(mask: Mask) -> Mask:
+        return Mask(mask.queries, mask.keys)
+
+    arrays, causal = needs.mask_arrays(case), case.settings.is_causal
+    what = "hidden keys are zeroed after the softmax"
+    if arrays or causal:
+        yield late(what, lambda mask: finite(mask)._replace(causal=False, window=0), zeroed).audited("")
+    if arrays and causal:
+        yield late(f"{what}, except by the causal mask", finite, zeroed)
+        yield late("future keys are zeroed after the softmax", lambda mask: mask._replace(causal=False), zeroed)
+    if any(map(needs.has_finite_bias, arrays)):
+        yield late(f"{what}, and finite mask values are ignored", none, zeroed)
+        yield late("the mask is added after the softmax", none, torch.add)
+
+
+def _on_floats(case: Case, what: str, change: Callable[[Array], Array]) -> Iterator[Variant]:
+    if any(map(needs.has_finite_bias, needs.mask_arrays(case))):
+        yield _changing(what, lambda mask: mask.with_arrays(lambda part: part if part.dtype == bool else change(part)))
+
+
+def _as_boolean(case: Case) -> Iterator[Variant]:
+    yield from _on_floats(case, "every negative entry of the mask hides its key", lambda part: part < 0)
+    yield from _on_floats(case, "every non-zero entry of the mask hides its key", lambda part: part != 0)
+
+
+def _added(case: Case) -> Iterator[Variant]:
+    if any(part.dtype == bool for part in needs.mask_arrays(case)):
+        for sign, keys in (1.0, "hidden"), (-1.0, "visible"):  # a constant added to a whole row changes nothing
+
+            def added(part: Array, sign: float = sign) -> Array:
+                return part * sign if part.dtype == bool else part
+
+            yield from _on_arrays(case, f"the {{}} is added to the scores, as 1 for {keys} keys and 0 otherwise", added)
+
+
+def _indexing(case: Case) -> Iterator[Variant]:
+    batch, heads = case.dims.batch, case.dims.heads
+    arrays = needs.mask_arrays(case)
+
+    def whole(part: Array) -> Array:
+        return np.broadcast_to(part, (batch, heads, *part.shape[2:]))
+
+    def head_major(part: Array) -> Array:
+        return whole(part).reshape(heads, batch, *part.shape[2:]).swapaxes(0, 1)
+
+    def tiled(part: Array) -> Array:
+        return whole(part).swapaxes(0, 1).reshape(batch, heads, *part.shape[2:])
+
+    if any(len(part) > 1 for part in arrays):
+        yield from _on_arrays(case, "the first sample's {} is used for every sample", lambda part: part[:1])
+    if any(part.shape[1] > 1 for part in arrays):
+        yield from _on_arrays(case, "the first head's {} is used for every head", lambda part: part[:, :1])
+    if min(batch, heads) > 1 and any(mask.planes > 1 for mask in case.masks.values()):
+        yield from _on_arrays(case, "the {} is indexed by h*B + b, not by b*H + h", head_major)
+        yield from _on_arrays(case, "the {} is tiled over the heads, so that b*H + h reads sample (b*H + h) % B", tiled)
+
+
+def _causal(case: Case) -> Iterator[Variant]:
+    mask = case.masks["self_attn"]
+    if mask.causal:
+        yield _own(case, "attention is not causal", {"causal": False}, is_causal=False)
+    else:
+        yield _own(case, "attention is causal", {"causal": True, "offset": 0}, is_causal=True, causal_align="top_left")
+        if mask.keys > mask.queries:
+            fields = {"causal": True, "offset": mask.keys - mask.queries}
+            what = "attention is causal, as against a KV cache"
+            yield _own(case, what, fields, is_causal=True, causal_align="bottom_right").audited(None)
+    for name, site, words in ("cross_attn", "cross_attn.", "cross-attention"), ("encoder", "encoder.", "the encoder"):
+        if name in case.masks:
+            yield _changing(f"{words} is causal", lambda mask: mask._replace(causal=True), (site,))
+
+
+def _offsets(case: Case) -> Iterator[Variant]:
+    mask = case.masks["self_attn"]
+    if not mask.causal:
+        return
+    if mask.queries != mask.keys:
+        corner, offset = ("top_left", 0) if mask.offset else ("bottom_right", mask.keys - mask.queries)
+        variant = _own(case, f"the causal mask is aligned {corner.replace('_', ' ')}", {"offset": offset})
+        yield replace(variant, settings={"causal_align": corner}, audited_as="the causal mask is in the other corner")
+    yield _own(case, "each query also sees the next key", {"offset": mask.offset + 1})
+    yield _own(case, "no query sees its own key", {"offset": mask.offset - 1})
+
+
+def _windows(case: Case) -> Iterator[Variant]:
+    window = case.settings.sliding_window
+    for other, words in (window + 1, "one key too wide"), (window - 1, "one key too narrow"), (0, "ignored"):
+        if other or words == "ignored":
+            yield _own(case, f"the sliding window is {words}", {"window": other}, sliding_window=other)
+
+
+# What implementations do with a query that sees no key, besides attending as if nothing were hidden.
+_UNOPENED = replacing("", steps.open_blind_rows, lambda bias: bias)
+BLIND_ROW_HABITS = (
+    _UNOPENED,  # NaN
+    replacing("", steps.open_blind_rows, lambda bias: bias.clamp_min(-1e30)),  # uniform attention
+    both("", _UNOPENED, wrapping("", steps.softmax, lambda step, scores: step(scores).nan_to_num(0))),  # none
+)
+
+CAUSES = [
+    Cause(
+        "causal",
+        "is causal when it should not be, or the reverse",
+        "Hide later keys exactly when the case is causal, and in self-attention only",
+        _causal,
+        needs=(needs.KEYS,),
+        empties_rows=True,
+    ),
+    Cause(
+        "causal-offset",
+        "shifts the causal diagonal by one, or aligns it to the other corner",
+        "Let query i see the keys up to i, or up to i + S - L against a KV cache",
+        _offsets,
+        needs=(needs.CAUSAL, needs.KEYS),
+        empties_rows=True,
+    ),
+    Cause(
+        "mask-ignored",
+        "drops a mask",
+        "Apply every mask to the scores",
+        lambda case: _on_arrays(case, "the {} is ignored", lambda _: None),
+        needs=(needs.MASK,),
+    ),
+    Cause(
+        "mask-inverted",
+        "reads True in a mask the other way",
+        "In torch.nn, True hides a key. Invert the mask",
+        _inverted,
+        needs=(needs.BOOLEAN_MASK,),
+        empties_rows=True,
+    ),
+    Cause(
+        "mask-after-softmax",
+        "masks the probabilities",
+        "Mask the scores before the softmax",
+        _after_softmax,
+        needs=(needs.MASK,),
+    ),
+    Cause(
+        "mask-as-boolean",
+        "treats a finite additive mask as hiding",
+        "Add a float mask to the scores, whatever its values",
+        _as_boolean,
+        needs=(needs.FINITE_MASK,),
+        empties_rows=True,
+    ),
+    Cause(
+        "mask-added",
+        "adds a mask of 0 and 1 to the scores",
+        "Give hidden keys a score of -inf",
+        _added,
+        needs=(needs.BOOLEAN_MASK,),
+    ),
+    Cause(
+        "mask-scaled",
+        "scales an additive mask along with the scores",
+        "Add the mask after scaling the scores",
+        lambda case: _on_floats(
+            case, "the mask is scaled with the scores", lambda part: part / case.dims.head_dim**0.5
+        ),
+        needs=(needs.FINITE_MASK, needs.HEAD_DIM),
+    ),
+    Cause(
+        "mask-indexing",
+        "uses the first sample's mask for all, or mixes up batch and head",
+        "Index the mask by sample, then by head: b*H + h",
+        _indexing,
+        needs=(needs.DIFFERING_MASKS,),
+        empties_rows=True,
+    ),
+    Cause(
+        "window",
+        "has a sliding window that is off by one, or none",
+        "Let query i see the keys from i - window + 1 to i",
+        _windows,
+        applies=lambda case: case.settings.sliding_window > 0,
+        needs=(needs.WINDOW,),
+    ),
+]

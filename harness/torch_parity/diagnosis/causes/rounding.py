@@ -1,0 +1,61 @@
+"""Rounding to a narrower type than the case declares."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...cases.case import Case
+from ...cases.precision import FORMATS
+from ...reference import steps
+from ...reference.run import Step
+from .entry import Cause, Variant, has_layers, wrapping
+
+
+def narrower_types(case: Case) -> list[str]:
+    roundoff = FORMATS[case.settings.precision].roundoff
+    return [name for name in ("float32", "float16", "bfloat16") if FORMATS[name].roundoff > roundoff]
+
+
+def _one_narrow_step(case: Case, name: str) -> Iterator[Variant]:
+    def narrow(x: Any) -> Any:
+        return x.to(getattr(torch, name)).to(x.dtype) if isinstance(x, Tensor) else x
+
+    def result(step: Step, *arguments: Any) -> Any:
+        return narrow(step(*arguments))
+
+    choices: list[tuple[str, Step, Step]] = [
+        ("the operands of linear layers", steps.linear, lambda step, x, w, bias: step(narrow(x), narrow(w), bias)),
+        ("the weight matrices", steps.linear, lambda step, x, w, bias: step(x, narrow(w), bias)),
+        ("the results of linear layers", steps.linear, result),
+        ("the parameters", steps.parameter, result),
+        ("the inputs", steps.load, result),
+        ("the keys and values", steps.share_heads, result),
+        ("the queries, keys and values", steps.split_heads, result),
+        ("the scores", steps.score, result),
+        ("the attention probabilities", steps.softmax, result),
+        ("the heads' outputs", steps.mix, result),
+    ]
+    if has_layers(case):
+        choices += [
+            ("the activation's input and output", steps.activate, lambda step, x, kind: narrow(step(narrow(x), kind))),
+            ("the activation's results", steps.activate, result),
+            ("the norms' results", steps.affine, result),
+            ("the residual sums", steps.residual, result),
+        ]
+    for place, (words, step, wrap) in enumerate(choices):
+        variant = wrapping(f"{words} are rounded to {name}", step, wrap)
+        yield replace(variant, settings={"precision": name}, audited_as=None if place else "")
+
+
+PRECISION = Cause(
+    "precision",
+    "rounds to a narrower type than the case declares",
+    "Keep every intermediate value in the declared precision",
+    lambda case: [variant for name in narrower_types(case) for variant in _one_narrow_step(case, name)],
+    applies=lambda case: bool(narrower_types(case)),
+    part="layer",
+)
+CAUSES = [PRECISION]

@@ -1,0 +1,92 @@
+"""Explains a failure: by known causes if they reproduce it, and otherwise by its pattern."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..cases.case import Case
+from ..cases.parts import first_tokens
+from ..cases.toml_file import toml_line
+from ..results import Diagnosis, Explanation
+from ..verdict.expectation import Expectation
+from ..verdict.judge import Comparison, judge
+from .causes.entry import Variant
+from .causes.rounding import PRECISION
+from .pattern import describe, wrong_along
+from .precision import narrower_type
+from .probe import Probe, Trial
+from .search import Search
+
+LONG_WORK = 10e6  # from here a causal model is diagnosed on its first tokens
+PREFIX_TOKENS = 12
+SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
+
+
+def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnosis:
+    failed = [one for one in comparisons if one.status == "fail"]
+    first = next((one for one in failed if one.z is not None), failed[0])
+    pattern = describe(expectation.case, first, expectation.exact[first.output.name])
+    if first.z is None:
+        return Diagnosis(pattern=pattern)
+    case = _telling_outputs(expectation.case, first)
+    failed = [one for one in failed if any(one.output is output for output in case.outputs)]
+    probe = Probe(_short(case, first) or (expectation if case is expectation.case else Expectation(case)))
+    search = Search(probe, case)
+    if found := search.run():
+        return Diagnosis(_explanations(found))
+    structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
+    if not structured and not math.isinf(first.score) and (name := narrower_type(case, failed)):
+        what = f"values are rounded to {name}{' or tf32' if name == 'float16' else ''} along the way"
+        return Diagnosis((_explanation([Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)]),))
+    return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
+
+
+def _telling_outputs(case: Case, first: Comparison) -> Case:
+    """Leave out outputs of the wrong shape, and the costly ones that only repeat an earlier error."""
+    outputs = tuple(
+        output
+        for output in case.outputs
+        if output.values is not None
+        and (first.output.is_gradient or not output.is_gradient)
+        and (first.output.name, output.name) != ("y", "logits")
+    )
+    return case if len(outputs) == len(case.outputs) else replace(case, outputs=outputs)
+
+
+def _short(case: Case, first: Comparison) -> Expectation | None:
+    """A prefix of a long causal case that still fails."""
+    mask = case.masks["self_attn"]
+    whole_rows = first.output.role == "tokens" and not any(output.first_row for output in case.outputs)
+    if case.work < LONG_WORK or not mask.causal or mask.queries != mask.keys or "q" in case.inputs or not whole_rows:
+        return None
+    assert first.z is not None
+    count = int(np.argmax(wrong_along(first.z, 1) > 1)) + PREFIX_TOKENS
+    if count > mask.queries * 0.7:
+        return None
+    expectation = Expectation(first_tokens(case, count))
+    return expectation if any(one.status == "fail" for one in judge(expectation)) else None
+
+
+def _explanations(trials: list[Trial]) -> tuple[Explanation, ...]:
+    by_causes: dict[frozenset[str], list[Trial]] = {}
+    for trial in trials:
+        by_causes.setdefault(frozenset(cause.id for cause, _ in trial.faults), []).append(trial)
+    return tuple(map(_explanation, by_causes.values()))
+
+
+def _explanation(equals: list[Trial]) -> Explanation:
+    """Of trials with the same causes, which the data cannot tell apart."""
+    faults = equals[0].faults
+    first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
+    summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others[:2]) + "."
+    fixes = []
+    settings: dict[str, Any] = {}
+    for cause, variant in faults:
+        lines = " and ".join(toml_line(key, value) for key, value in variant.settings.items())
+        fixes.append(cause.fix + (f", or set {lines} if that is what you intend." if lines else "."))
+        settings |= variant.settings
+    causes = tuple(sorted({cause.id for cause, _ in faults}))
+    complete = all(variant.settings for _, variant in faults)
+    return Explanation(causes, summary, " ".join(dict.fromkeys(fixes)), settings if complete else {})

@@ -1,0 +1,46 @@
+"""Finds the number in a fault such as a wrong scale or eps."""
+
+import math
+
+import numpy as np
+
+from .causes.entry import Fit, Variant
+from .probe import Fault, Probe
+
+POINTS_PER_E_FOLD = 1.2
+MOST_POINTS = 13
+STEPS = 10
+
+
+def fit_variant(probe: Probe, fit: Fit, beside: tuple[Fault, ...] = ()) -> Variant | None:
+    """A coarse logarithmic grid, then Gauss-Newton steps with slopes from the last two points."""
+    fixed = [patch for _, variant in beside for patch in variant.patches]
+    tried: list[tuple[float, float, np.ndarray]] = []  # (squared distance, logarithm, residual)
+
+    def attempt(logarithm: float) -> None:
+        residual = probe.residual([*fixed, *fit.variant(math.exp(logarithm)).patches])
+        if residual is not None:
+            tried.append((float(np.square(residual).sum()), logarithm, residual))
+
+    low, high = math.log(fit.low), math.log(fit.high)
+    grid, spacing = np.linspace(low, high, min(MOST_POINTS, int((high - low) * POINTS_PER_E_FOLD)), retstep=True)
+    for point in grid:
+        attempt(float(point))
+    if not tried:
+        return None
+    reach = float(spacing)
+    attempt(min(tried, key=lambda item: item[0])[1] + reach / 8)
+    for _ in range(STEPS):
+        tried.sort(key=lambda item: item[0])
+        best, at, residual = tried[0]
+        _, other_at, other = min(tried[1:], key=lambda item: abs(item[1] - at))
+        # The slope is in the number itself, in which a small eps acts linearly.
+        slope = (other - residual) / (math.expm1(other_at - at) or math.inf)
+        if not (steepness := float(np.square(slope).sum())):
+            break
+        change = -float((slope * residual).sum()) / steepness
+        if change**2 * steepness < 1e-3 * best:  # nothing is left to gain
+            break
+        attempt(at + min(reach, max(-reach, math.log1p(max(change, -0.999)))))
+        reach /= 1 if tried[-1][0] < best else 2
+    return fit.variant(math.exp(min(tried, key=lambda item: item[0])[1]))

@@ -1,0 +1,159 @@
+"""Says where an error is and what it looks like, for faults that no known cause explains."""
+
+import itertools
+
+import numpy as np
+
+from ..cases.case import Case, Output
+from ..cases.precision import Array
+from ..verdict.judge import MAX_Z, RMS_Z, Comparison
+
+MOST_RANGES = 6
+BROKEN = 1e30
+
+
+def wrong_along(z: Array, axis: int) -> Array:
+    """For each index along an axis, the score of everything at that index."""
+    slices = np.minimum(np.abs(np.moveaxis(z, axis, 0).reshape(z.shape[axis], -1)), BROKEN)
+    scores: Array = np.maximum(slices.max(1) / MAX_Z, np.sqrt(np.square(slices).mean(1)) / RMS_Z)
+    return scores
+
+
+def describe(case: Case, comparison: Comparison, exact: Array) -> str:
+    output, z, error = comparison.output, comparison.z, comparison.error
+    if z is None or error is None or output.values is None:
+        return _wrong_shape(output)
+    values = output.values.astype(np.float64)
+    wrong = np.abs(z) > min(MAX_Z, np.abs(z).max() / 2)
+    if wrong.sum() == 1 and z.size > 1:
+        place = ", ".join(
+            f"{name} {i}" for name, i in zip(_axes(case, output), np.argwhere(wrong)[0], strict=True) if name
+        )
+        where = f"Only one element of {output.name} is wrong{f', at {place}' if place else ''}."
+    else:
+        where = _where(case, comparison)
+    return f"{where} {_look(values, exact, z, error, wrong)}".strip()
+
+
+def _wrong_shape(output: Output) -> str:
+    found = output.stored.shape if output.stored else ()
+    if sorted(found) == sorted(output.shape):
+        return f"{output.name} has its axes in another order. Check batch_first, weight_layout and the export."
+    if [n for n in found if n != 1] == [n for n in output.shape if n != 1]:
+        return f"{output.name} has the wrong number of axes. It has a batch axis exactly if the inputs do."
+    return f"{output.name} has the wrong shape."
+
+
+def _axes(case: Case, output: Output) -> list[str]:
+    """Their names; an empty one for an axis that the user does not have, or has in another form."""
+    sample = "sample" if case.dims.batched else ""
+    if output.role == "attention":
+        return [sample, "query", "key"] if output.averaged else [sample, "head", "query", "key"]
+    if output.role == "weight gradient":
+        return (
+            ["output feature", "input feature"] if output.values is not None and output.values.ndim == 2 else ["entry"]
+        )
+    return [sample, "position", "channel"]
+
+
+def _plural(name: str) -> str:
+    return name[:-1] + "ies" if name.endswith("ry") else name + "s"
+
+
+def _ranges(name: str, indices: Array) -> str:
+    runs = [
+        [int(i) for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+    ]
+    words = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    more = f" and {sum(map(len, runs[MOST_RANGES:]))} more" if len(runs) > MOST_RANGES else ""
+    return f"{name if len(indices) == 1 else _plural(name)} {', '.join(words[:MOST_RANGES])}{more}"
+
+
+def _where(case: Case, comparison: Comparison) -> str:
+    output, z = comparison.output, comparison.z
+    assert z is not None
+    compared = case.compared(output)
+    present = np.broadcast_to(True if compared is None else compared, z.shape)
+    only, everywhere, mostly = [], [], []
+    for axis, name in enumerate(_axes(case, output)):
+        if not name or z.shape[axis] == 1:
+            continue
+        scores, there = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0
+        shift = output.first_row if name in ("position", "query") else 0
+        if 0 < (scores > 1).sum() < there.sum() and _clear_cut(scores[there]):
+            only.append(_ranges(name, np.flatnonzero(scores > 1) + shift))
+            continue
+        everywhere.append(name)
+        if (high := scores > 5 * np.median(scores[there])).any() and scores.max() > 10 * np.median(scores[there]):
+            mostly.append(_ranges(name, np.flatnonzero(high) + shift))
+    if case.settings.kind == "mha" and output.name == "y" and "channel" in everywhere:
+        if inside := inside_heads(case, comparison):
+            only += inside
+        elif inside is not None and case.dims.heads > 1:
+            everywhere.append("head")
+    across = f" in every {_listed(everywhere)}" if everywhere else ""
+    largest = f" The error is largest in {_listed(mostly)}." if mostly else ""
+    if not only:
+        return f"{output.name} is wrong{across}.{largest}"
+    return f"{output.name} is wrong only in {_listed(only)}{f', there{across}' if across else ''}; the rest is right.{largest}"
+
+
+def _clear_cut(scores: Array) -> bool:
+    """Whether right and wrong lie apart, and are not both ends of one spread around the limit."""
+    return bool(np.median(scores[scores > 1]) > 4 * max(scores[scores <= 1].max(), 0.25))
+
+
+def _listed(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def inside_heads(case: Case, comparison: Comparison) -> list[str] | None:
+    """Undo the output projection, and say which heads and features alone are wrong. None if it cannot be undone."""
+    error, z = comparison.error, comparison.z
+    merge = case.weights.read("w_o.weight").astype(np.float64)
+    if error is None or z is None or not np.isfinite(error).all() or np.linalg.matrix_rank(merge) < merge.shape[1]:
+        return None
+    undo = np.linalg.pinv(merge).T
+    sigma = np.where(z != 0, error / np.where(z != 0, z, 1), 0).max(-1, keepdims=True)
+    inner = (error @ undo) / np.maximum(sigma * np.sqrt(np.square(undo).sum(0)), np.finfo(np.float64).tiny)
+    inner = inner.reshape(*error.shape[:-1], case.dims.heads, -1)
+    if np.abs(inner).max() <= MAX_Z:
+        return None
+    found = []
+    for axis, name, suffix in (-2, "head", ""), (-1, "feature", " of a head"):
+        scores = wrong_along(inner, axis)
+        if 0 < (scores > 1).sum() < len(scores) and _clear_cut(scores):
+            found.append(_ranges(name, np.flatnonzero(scores > 1)) + suffix)
+    return found
+
+
+def _look(values: Array, exact: Array, z: Array, error: Array, wrong: Array) -> str:
+    """What the wrong values are, if that is simple."""
+    got, expected = values[wrong], exact[wrong]
+    if not (finite := np.isfinite(got)).all():
+        kind = "NaN" if np.isnan(got[~finite]).all() else "not finite"
+        return f"{'The' if not finite.any() else f'{(~finite).sum()} of the'} wrong values are {kind}."
+    if not got.any():
+        return "The wrong values are zero: they may never be written."
+    if got.size < 3:
+        return ""
+    if (got == got[0]).all():
+        return f"The wrong values are all {got[0]:g}: they may never be written."
+    allowed = np.abs(error[wrong] / z[wrong]) * MAX_Z
+
+    def explains(guess: Array | float) -> bool:
+        return bool((np.abs(got - guess) <= allowed + np.abs(got - expected) / 50).all())
+
+    if explains(expected * (factor := (got * expected).sum() / np.square(expected).sum())):
+        return f"The wrong values are {factor:.7g} times the right ones."
+    if explains(expected + (offset := (got - expected).mean())):
+        return f"The wrong values are off by a constant {offset:.6g}."
+    by_channel = np.where(wrong, error, 0).reshape(-1, z.shape[-1]).sum(0) / wrong.reshape(-1, z.shape[-1]).sum(0)
+    if got.size >= 3 * wrong.reshape(-1, z.shape[-1]).any(0).sum() and explains((exact + by_channel)[wrong]):
+        return "Each channel is off by its own constant, as with a wrong bias."
+    if np.abs(np.sort(got) - np.sort(expected)).max() <= min(allowed.max(), np.abs(got - expected).mean() / 50):
+        return "The values are the right ones in another order: check strides and memory order."
+    for source in range(len(exact)) if exact.ndim == 3 else ():
+        if explains(np.broadcast_to(exact[source], exact.shape)[wrong]):
+            return f"The wrong values are those of sample {source}: check the batch stride."
+    return ""

@@ -1,0 +1,51 @@
+"""Recognises an error that is nothing but rounding in a narrower type. Any small fault fits inside a wide enough
+tolerance, so the error must also be as large as that type's noise, and without structure."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..cases.case import Case
+from ..cases.precision import Array
+from ..verdict.expectation import Expectation, token_rms
+from ..verdict.judge import Comparison, judge, uses_allclose
+from .causes.rounding import narrower_types
+from .pattern import inside_heads
+
+FEWEST_ELEMENTS = 24
+LOWEST_SCORE = 0.01
+MOST_UNEVEN = 5  # the worst token or channel over the median one
+MOST_STRUCTURE = 0.4  # the share of the error's energy in an offset or a factor, beyond what chance puts there
+
+
+def narrower_type(case: Case, failed: list[Comparison]) -> str | None:
+    if uses_allclose(case) or any(
+        one.output.name == "y" and case.settings.kind == "mha" and inside_heads(case, one) for one in failed
+    ):
+        return None
+    for name in narrower_types(case):
+        expectation = Expectation(replace(case, settings=case.settings._replace(precision=name)))
+        comparisons = judge(expectation)
+        if all(one.status == "pass" for one in comparisons):
+            names = {one.output.name for one in failed}
+            widest = max((one for one in comparisons if one.output.name in names), key=lambda one: np.size(one.z))
+            return name if _is_noise(case, widest, expectation.exact[widest.output.name]) else None
+    return None
+
+
+def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:
+    z, error = comparison.z, comparison.error
+    assert z is not None and error is not None
+    compared = case.compared(comparison.output)
+    rows = np.broadcast_to(True if compared is None else compared, z.shape)[..., 0]
+    z, error, exact = z[rows], error[rows], exact[rows]
+    tokens, channels = z.shape
+    if z.size < FEWEST_ELEMENTS or comparison.score < LOWEST_SCORE:
+        return False
+    for rms in token_rms(z), token_rms(z.T):
+        if rms.max() > MOST_UNEVEN * np.median(rms) or np.mean(rms < np.median(rms) / 20) > 0.15:
+            return False
+    offset = tokens * np.square(z.mean(0)).sum() / np.square(z).sum()
+    level = channels * np.square(z.mean(1)).sum() / np.square(z).sum()
+    factor = (np.square((error * exact).sum(1)) / np.square(exact).sum(1)).sum() / np.square(error).sum()
+    return bool(offset - 1 / tokens < MOST_STRUCTURE and max(level, factor) - 1 / channels < MOST_STRUCTURE)

@@ -1,0 +1,110 @@
+"""Runs a case with changes, and measures how near each result comes to the user's output."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cases.case import Case
+from ..cases.precision import Array
+from ..reference import forward, steps
+from ..reference.run import Patch, Step
+from ..reference.tensors import Tensors
+from ..verdict.expectation import Expectation, working_type
+from ..verdict.judge import MAX_Z, allclose_tolerance, difference, judge, uses_allclose
+from .causes.entry import Cause, Variant
+
+KEPT_BYTES = 2**30
+LARGE_MODEL = 2**21  # parameters, from which trials run in float32
+BROKEN = 1e15  # the distance of an element that is finite on one side only
+SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
+
+Fault = tuple[Cause, Variant]
+
+
+class Trial(NamedTuple):
+    faults: tuple[Fault, ...]
+    distance: float  # from the user's output, in units of the unchanged model's noise
+    effect: float = 0  # the distance from the unchanged model's output
+    alignment: float = 0  # the cosine between the user's error and the change's
+    blind_rows: bool = False  # some query saw no key
+
+    @property
+    def patches(self) -> list[Patch]:
+        return [patch for _, variant in self.faults for patch in variant.patches]
+
+
+def try_changes(case: Case, tensors: Tensors, patches: Sequence[Patch], dtype: torch.dtype) -> dict[str, Array] | None:
+    """The outputs, or None if the changes do not fit this case's shapes, as when weights of two sizes are exchanged."""
+    try:
+        return forward.by_equations(case, tensors, patches, dtype)
+    except SHAPE_ERRORS:
+        return None
+
+
+def _norm(z: Array) -> float:
+    """Between the RMS and the maximum, so that an error in a few elements counts."""
+    squares = np.square(z)
+    return float(np.square(squares).mean() ** 0.25)
+
+
+class Probe:
+    def __init__(self, expectation: Expectation) -> None:
+        case = self.case = expectation.case
+        self.tensors = Tensors(case.weights, KEPT_BYTES)
+        self.runs = 0
+        self._exact = expectation.exact
+        self._dtype = working_type(case) if case.weights.size > LARGE_MODEL else torch.float64
+        if uses_allclose(case):
+            units = [allclose_tolerance(case, self._exact[output.name]) / MAX_Z for output in case.outputs]
+        else:
+            units = [expectation.best_level().sigma[output.name] for output in case.outputs]
+        self._unit = np.concatenate([unit.reshape(-1) for unit in units])
+        self._values = {
+            output.name: output.values.astype(np.float64) for output in case.outputs if output.values is not None
+        }
+        self.error = self._residual(self._exact)
+        self.distance = _norm(self.error)
+        # How many elements the error is spread over: so many would have to agree by chance.
+        self.spread = float(np.square(self.error).sum() ** 2 / np.square(np.square(self.error)).sum())
+
+    def _residual(self, outputs: dict[str, Array]) -> Array:
+        case = self.case
+        errors = [difference(case, out, self._values[out.name], outputs[out.name]).reshape(-1) for out in case.outputs]
+        z: Array = np.concatenate(errors) / self._unit
+        return z if math.isfinite(z.sum()) else np.nan_to_num(z, nan=0, posinf=BROKEN, neginf=BROKEN)
+
+    def residual(self, patches: Sequence[Patch]) -> Array | None:
+        """The user's output minus the changed model's, in units of noise."""
+        self.runs += 1
+        outputs = try_changes(self.case, self.tensors, patches, self._dtype)
+        if outputs is None or any(outputs[name].shape != exact.shape for name, exact in self._exact.items()):
+            return None
+        return self._residual(outputs)
+
+    def trial(self, *faults: Fault) -> Trial:
+        blind: list[bool] = []
+
+        def watch(step: Step, bias: Tensor) -> Tensor:
+            opened: Tensor = step(bias)
+            blind.append(opened is not bias)
+            return opened
+
+        trial = Trial(faults, math.inf)
+        if (residual := self.residual([*trial.patches, Patch(steps.open_blind_rows, watch)])) is None:
+            return trial
+        moved = self.error - residual
+        lengths = math.sqrt(np.square(moved).sum() * np.square(self.error).sum())
+        alignment = float((moved * self.error).sum() / lengths) if lengths else 0
+        return Trial(faults, _norm(residual), _norm(moved), alignment, any(blind) or residual.max() >= BROKEN)
+
+    def reproduces(self, trial: Trial, case: Case) -> bool:
+        """Whether the user's outputs of `case` are within the changed model's own noise."""
+        try:
+            comparisons = judge(Expectation(case, trial.patches, self.tensors))
+        except SHAPE_ERRORS:
+            return False
+        return all(comparison.status == "pass" for comparison in comparisons)

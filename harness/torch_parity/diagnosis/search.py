@@ -1,0 +1,166 @@
+"""Looks for the simplest known faults that reproduce the user's output, within a bounded amount of work."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from ..cases.case import Case
+from ..progress import track
+from ..reference import steps
+from .causes import CAUSES
+from .causes.entry import Cause, Variant, norm_names, sublayers
+from .causes.masks import BLIND_ROW_HABITS
+from .causes.rounding import PRECISION
+from .fit import fit_variant
+from .probe import Fault, Probe, Trial
+
+# The work allowed, in the nanoseconds of `Case.work`: all that a small case can use, and a floor of runs for a large one.
+QUICK_WORK, MOST_WORK, WANTED_RUNS = 1.2e9, 15e9, 400
+CLOSER = 0.6  # an explanation must bring the error down to this share
+NO_EFFECT = 0.05
+# How unlikely a match by chance must be, as a natural logarithm, for one fault and for two.
+SURPRISE = {1: 1.0, 2: 12.0}
+MOST_VERIFIED = 8
+
+
+def faults_of(case: Case, causes: Iterable[Cause] = CAUSES) -> list[Fault]:
+    return [(cause, variant) for cause in causes if cause.applies(case) for variant in cause.variants(case)]
+
+
+class Search:
+    """Trials run on `probe.case`, which may be a short prefix; what is claimed has been verified on `whole` too."""
+
+    def __init__(self, probe: Probe, whole: Case) -> None:
+        self.probe, self.whole, self.case = probe, whole, probe.case
+        work = self.case.work
+        self._allowed = max(QUICK_WORK / work, min(WANTED_RUNS, MOST_WORK / work))
+        self._causes = [cause for cause in CAUSES if cause is not PRECISION and cause.applies(self.case)]
+        self.singles: list[Trial] = []
+        self.not_tried: list[str] = []
+
+    def run(self) -> list[Trial]:
+        """Explanations of the first stage that has any, closest first."""
+        stages: list[Callable[[], list[Trial]]] = [self._single, self._fitted, self._local, self._narrow, self._pairs]
+        for stage in stages:
+            if found := stage():
+                return found
+        return []
+
+    def _within_budget(self, what: str, share: float = 1) -> bool:
+        if self.probe.runs >= self._allowed * share and what not in self.not_tried:
+            self.not_tried.append(what)
+        return self.probe.runs < self._allowed * share
+
+    def _trials(self, candidates: list[tuple[Fault, ...]], what: str, share: float = 1) -> list[Trial]:
+        trials = []
+        for faults in track(candidates, f"trying {what or 'known causes'}"):
+            if not self._within_budget(what or faults[0][0].id, share):
+                continue
+            trials.append(trial := self.probe.trial(*faults))
+            if len(faults) == 1 and trial.blind_rows and faults[0][0].empties_rows:
+                cause, variant = faults[0]
+                habits = [replace(variant, patches=variant.patches + habit.patches) for habit in BLIND_ROW_HABITS]
+                trials[-1] = min([trial, *(self.probe.trial((cause, habit)) for habit in habits)], key=_distance)
+        return trials
+
+    def _verified(self, trials: list[Trial]) -> list[Trial]:
+        probe = self.probe
+        found: list[Trial] = []
+        for trial in sorted(filter(self._convincing, trials), key=_distance)[:MOST_VERIFIED]:
+            if found and trial.distance > 4 * max(found[0].distance, 1):
+                break
+            probe.runs += 4
+            if probe.reproduces(trial, self.case) and (self.whole is self.case or probe.reproduces(trial, self.whole)):
+                found.append(trial)
+        return found
+
+    def _convincing(self, trial: Trial) -> bool:
+        gain = self.probe.distance / max(trial.distance, 0.3)
+        return gain * CLOSER >= 1 and self.probe.spread * math.log(gain) >= SURPRISE[len(trial.faults)]
+
+    def _single(self) -> list[Trial]:
+        self.singles = self._trials([(fault,) for fault in faults_of(self.case, self._causes)], "")
+        found = self._verified(self.singles)
+        if found and found[0].distance > 1.5:  # a near miss of a fitted number can pass for something else
+            fitted = [trial for trial in self._fitted() if trial.distance < CLOSER * found[0].distance]
+            return fitted + found
+        return found
+
+    def _fits(self, beside: tuple[Fault, ...], what: str) -> Iterator[Trial]:
+        for cause in self._causes:
+            for fit in cause.fits(self.case) if all(cause is not other for other, _ in beside) else ():
+                if self._within_budget(what) and (variant := fit_variant(self.probe, fit, beside)):
+                    yield self.probe.trial(*beside, (cause, variant))
+
+    def _fitted(self) -> list[Trial]:
+        trials = list(self._fits((), "fitted numbers"))
+        self.singles += trials
+        return self._verified(trials)
+
+    def _local(self) -> list[Trial]:
+        """A fault in only one attention, norm or layer. Its effect everywhere then points the way of the error."""
+        ranked = sorted(self._effective(), key=lambda trial: -trial.alignment)
+        faults = [trial.faults[0] for trial in ranked]
+        # A change that breaks the shapes of one attention may still fit the other.
+        faults += [trial.faults[0] for trial in self.singles if trial.distance == math.inf]
+        in_parts = [(cause, local) for cause, variant in faults for local in self._in_parts(cause, variant)]
+        layers = [*self.case.encoder.layers, *self.case.stack.layers]
+        in_layers = [
+            (
+                cause,
+                variant.only_in(
+                    layer.prefix, f"{layer.prefix.partition('layers')[0]}layer {layer.number}".replace(".", " ")
+                ),
+            )
+            for cause, variant in faults[: 8 * (len(layers) > 1)]
+            for layer in layers
+        ]
+        mixed = [fault for pair in itertools.zip_longest(in_layers, in_parts) for fault in pair if fault]
+        return self._verified(self._trials([(fault,) for fault in mixed], "faults in one part only", share=0.7))
+
+    def _in_parts(self, cause: Cause, variant: Variant) -> list[Variant]:
+        sites = {}
+        if cause.part == "norm":
+            sites = {f"{name}.": name for name in norm_names(self.case)}
+            if self.case.stack.norm:
+                sites |= {"norm.": "the final norm", "layers.": "the layers"}
+        elif cause.part == "attention" and "cross_attn" in self.case.masks:
+            sites = {site: words for site, words in sublayers(self.case).items() if "attn" in site}
+        return [variant.only_in(site, words) for site, words in sites.items()]
+
+    def _narrow(self) -> list[Trial]:
+        """One narrow step, replayed rounding for rounding: no other small fault looks like that."""
+        trials = self._trials([(fault,) for fault in faults_of(self.case, [PRECISION])], PRECISION.id)
+        return self._verified([trial for trial in trials if trial.distance < self.probe.distance / 3])
+
+    def _effective(self) -> list[Trial]:
+        return [trial for trial in self.singles if trial.effect > NO_EFFECT and trial.distance < math.inf]
+
+    def _pairs(self) -> list[Trial]:
+        # A fault that moves the output much further than the error cannot be a part of it.
+        pool = sorted((trial for trial in self._effective() if trial.effect < 4 * self.probe.distance), key=_distance)
+        faults = [trial.faults[0] for trial in pool]
+        nearest = pool[:3]
+        for rank, first in enumerate(faults):
+            pairs: list[tuple[Fault, ...]] = [
+                (first, second) for second in faults[rank + 1 :] if _combine(first, second)
+            ]
+            trials = self._trials(pairs, "some pairs of causes")
+            if rank == min(2, len(faults) - 1):
+                bases = dict.fromkeys(fault for trial in sorted(nearest, key=_distance)[:4] for fault in trial.faults)
+                trials += [trial for base in bases for trial in self._fits((base,), "some pairs of causes")]
+            if found := self._verified(trials):
+                return found
+            nearest += sorted(trials, key=_distance)[:1]
+        return []
+
+
+def _distance(trial: Trial) -> float:
+    """To two digits, so that of equal faults the one that is listed first wins."""
+    return float(f"{trial.distance:.2g}")
+
+
+def _combine(first: Fault, second: Fault) -> bool:
+    """Two faults of one cause go together only if each touches its own parameters."""
+    return first[0] is not second[0] or first[1].patches[0].step is steps.parameter

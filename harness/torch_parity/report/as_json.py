@@ -1,0 +1,56 @@
+"""Results as JSON."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from ..results import Audit, Result, SweepResult
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return number if math.isfinite(number) else None
+
+
+def _case(result: Result) -> dict[str, Any]:
+    outputs = [
+        {**vars(output), "score": _finite(output.score), "max_abs_error": _finite(output.max_abs_error)}
+        for output in result.outputs
+    ]
+    return {
+        "path": result.path,
+        "status": result.status,
+        "message": result.message,
+        "outputs": outputs,
+        "explanations": [asdict(explanation) for explanation in result.explanations],
+        "pattern": result.diagnosis.pattern,
+        "not_tried": result.diagnosis.not_tried,
+        "first_wrong_layer": result.first_wrong_layer,
+        "kind": result.kind,
+        "precision": result.precision,
+        "shape": result.shape,
+        "oracle": result.oracle,
+        "rows_left_out": result.rows_left_out,
+        "settings": {key: {"value": value, "source": source} for key, (value, source) in result.settings.items()},
+    }
+
+
+def cases_json(results: list[Result]) -> str:
+    return json.dumps({"cases": list(map(_case, results))})
+
+
+def sweep_json(sweep: SweepResult) -> str:
+    failure = sweep.failure and {
+        **_case(sweep.failure.result),
+        "path": sweep.failure.path,
+        "shape": sweep.failure.shape,
+        "replay": sweep.failure.replay,
+    }
+    return json.dumps({**vars(sweep), "failure": failure})
+
+
+def audit_json(audit: Audit) -> str:
+    causes = [{**asdict(cause), "caught": not cause.blind_spots} for cause in audit.causes]
+    errors = [{"path": result.path, "message": result.message} for result in audit.skipped]
+    return json.dumps({"cases": audit.cases, "percent": audit.percent, "causes": causes, "errors": errors})

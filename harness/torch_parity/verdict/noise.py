@@ -1,0 +1,164 @@
+"""Patches that make the equations round as a correct but careless implementation might.
+
+Each step's result moves by a random amount as large as one rounding, or as a sequential sum's. The backward pass gets
+the same through hooks. docs/verdict.md says which real code needs each term.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cases.case import Case
+from ..cases.precision import FORMATS, round_to
+from ..cases.settings import Settings
+from ..reference import steps
+from ..reference.run import Patch, Step
+from ..reference.tensors import to_tensor
+
+LOWEST_SCORE = -1e30  # stands for -inf, which cannot be jittered
+SEED = 20_270_102
+
+
+def _is_repetitive(matrix: Tensor) -> bool:
+    """Equal terms all round the same way, so the error of their sum grows with n, not with its root."""
+    sample = matrix.detach().numpy().reshape(-1, matrix.shape[-1]) if matrix.ndim > 2 else matrix.detach().numpy()
+    sample = sample[:: max(1, len(sample) // 32)]
+    pairs = sample.size - len(sample)
+    return pairs > 0 and bool(2 * (sample[:, 1:] == sample[:, :-1]).sum() >= pairs)
+
+
+class Noise:
+    """The source of a case's noise. Its generator is private and seeded, so a verdict never changes."""
+
+    def __init__(self, case: Case) -> None:
+        self._precision = case.settings.precision
+        self._u, self._tiny = FORMATS[self._precision]
+        self._us = min(self._u, FORMATS["float32"].roundoff)  # sums are at least this exact
+        self._tokens = case.dims.batch * max(case.dims.queries, case.dims.keys)
+        self._head_dim = case.dims.head_dim
+        self._generator = torch.Generator("cpu").manual_seed(SEED)
+        self._repetitive = case.upstream is not None and _is_repetitive(to_tensor(case.upstream[1], torch.float32))
+        self._inspected: set[str] = set()
+
+    def patches(self, runs: int) -> list[Patch]:
+        """For `runs` independent runs at once, along a new first axis."""
+
+        def load(step: Step, x: Tensor) -> Tensor:
+            self._repetitive = self._repetitive or _is_repetitive(x)
+            return self._rounded(step(x).expand(runs, *x.shape))
+
+        def stored(step: Step, *arguments: Any) -> Tensor:
+            return self._rounded(step(*arguments))
+
+        return [
+            Patch(steps.load, load),
+            *(Patch(step, stored) for step in (steps.rotate, steps.multiply, steps.residual)),
+            Patch(steps.parameter, self._parameter),
+            Patch(steps.linear, self._linear),
+            Patch(steps.frequencies, lambda step, *arguments: self._frequencies(runs, step, *arguments)),
+            Patch(steps.angles, self._angles),
+            Patch(steps.add_mask, self._scores),
+            Patch(steps.softmax, self._softmax),
+            Patch(steps.mix, self._mix),
+            Patch(steps.mean, self._mean),
+            Patch(steps.variance, self._variance),
+            Patch(steps.affine, self._affine),
+            Patch(steps.activate, self._activate),
+        ]
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+    def _drift(self, terms: int) -> float:
+        return self._us * math.sqrt(terms + terms**2 / 4)
+
+    def _sum(self, terms: int) -> float:
+        return self._drift(terms) if self._repetitive else self._us * math.sqrt(terms)
+
+    def _moved(self, x: Tensor, magnitude: Tensor, size: float) -> Tensor:
+        return torch.addcmul(x, magnitude, self._normal(*x.shape), value=size)
+
+    def _jitter(self, x: Tensor, extra: float) -> Tensor:
+        magnitude = x.detach() if x.requires_grad else x
+        if self._precision == "float16":  # the only type whose smallest normal number matters
+            magnitude = magnitude.abs().clamp_min_(self._tiny)
+        return self._moved(x, magnitude, math.hypot(self._u, extra))
+
+    def _backward(self, x: Tensor, terms: int = 0) -> Tensor:
+        """Jitter the gradient of `x`, which goes into sums of `terms` terms."""
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient if gradient is None else self._jitter(gradient, self._sum(terms)))
+        return x
+
+    def _rounded(self, x: Tensor, extra: float = 0.0, backward_terms: int = 0) -> Tensor:
+        return self._backward(self._jitter(x, extra), backward_terms)
+
+    def _parameter(self, step: Step, lookup: Callable[[str], Tensor | None], name: str) -> Tensor | None:
+        weight: Tensor | None = step(lookup, name)
+        if weight is None:
+            return None
+        if name not in self._inspected and weight.ndim == 2:
+            self._inspected.add(name)
+            self._repetitive = self._repetitive or _is_repetitive(weight)
+        return self._backward(weight.view_as(weight), self._tokens) if weight.requires_grad else weight
+
+    def _linear(self, step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        fan_out, fan_in = weight.shape
+        return self._rounded(step(x, weight, bias), self._sum(fan_in), max(fan_out, self._tokens))
+
+    def _frequencies(self, runs: int, step: Step, settings: Settings, head_dim: int) -> Tensor:
+        """They are powers computed in float32 and, in a model that was cast as a whole, rounded to its type."""
+        exact: Tensor = step(settings, head_dim)
+        cast = torch.from_numpy(round_to(exact.numpy(), self._precision)) - exact
+        power = FORMATS["float32" if self._precision != "float64" else "float64"].roundoff * exact * (1 - exact.log())
+        return exact + torch.hypot(cast, power) * self._normal(runs, 1, 1, 1, len(exact))
+
+    def _angles(self, step: Step, *arguments: Any) -> Tensor:
+        angle: Tensor = step(*arguments)
+        return self._moved(angle, angle, self._us)
+
+    def _scores(self, step: Step, scores: Tensor, bias: Tensor | None) -> Tensor:
+        masked = step(scores, bias)
+        masked = masked if bias is None else masked.clamp_min(LOWEST_SCORE)
+        return self._rounded(masked, self._sum(self._head_dim), max(scores.shape[-2:]))
+
+    def _softmax(self, step: Step, scores: Tensor) -> Tensor:
+        exact: Tensor = step(scores)
+        highest = scores.detach().amax(-1, keepdim=True).abs()
+        row_error = (highest * self._us + self._drift(scores.shape[-1])).clamp_max_(1)
+        probabilities = exact * (row_error * self._normal(*row_error.shape)).exp_()
+        if scores.requires_grad:
+            # The backward pass subtracts two nearly equal terms, g and sum(g * p), so its error follows g itself.
+            # This adds nothing going forward, and p * g times a rounding going back.
+            relative = self._normal(*scores.shape) * math.hypot(self._u, self._sum(self._head_dim))
+            relative = relative + (row_error + self._u) * self._normal(*row_error.shape)
+            probabilities = probabilities + (scores - scores.detach()) * (exact.detach() * relative)
+        return self._rounded(probabilities)
+
+    def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
+        queries, keys = probabilities.shape[-2:]
+        half_accumulator = self._u * math.sqrt(keys) / 2 if self._precision == "float16" else 0
+        return self._rounded(step(probabilities, v), self._drift(keys) + half_accumulator, max(queries, v.shape[-1]))
+
+    def _mean(self, step: Step, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        rms = x.detach().square().mean(-1, keepdim=True).sqrt_()
+        return self._backward(self._moved(step(x), rms, math.hypot(self._u, self._sum(width))), width)
+
+    def _variance(self, step: Step, centred: Tensor, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        mean_square = x.detach().square().mean(-1, keepdim=True)
+        moved = self._moved(step(centred, x), mean_square, 2 * self._sum(width + 4))
+        return self._rounded(moved, 0, width).clamp_min(0)
+
+    def _affine(self, step: Step, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return self._rounded(step(x, weight, bias), 0, max(x.shape[-1], self._tokens))
+
+    def _activate(self, step: Step, x: Tensor, activation: str) -> Tensor:
+        activated: Tensor = step(x, activation)
+        if activation != "relu":  # x * (1 + erf) / 2 cancels for negative x, down to a rounding of x / 2
+            activated = self._moved(activated, x.clamp(-4, 0), self._u / 4)
+        return self._rounded(activated)
