@@ -20,17 +20,23 @@ from .results import Result
 
 class Options(NamedTuple):
     diagnose: bool = True
-    evidence: bool = False  # gather arrays for pictures of a failure
-    all_maps: bool = False  # and of a passing case
+    pictured: tuple[str, ...] = ()  # the statuses for which to gather the arrays that a report draws
+    owns_process: bool = False  # no code but ours runs in it
 
 
-def import_torch() -> None:
-    """Importing it creates many objects and no garbage, so the collector only slows it down."""
+def import_torch(*, freeze: bool = False) -> None:
+    """Importing it creates many objects and no garbage, so the collector only slows it down.
+
+    `freeze` hides them from the collector for good, along with everything else that exists by now.
+    """
     if "torch" not in sys.modules:
         collecting = gc.isenabled()
         gc.disable()
         try:
             import torch  # noqa: F401
+
+            if freeze:
+                gc.freeze()
         finally:
             if collecting:
                 gc.enable()
@@ -56,7 +62,7 @@ def load_case(folder: Folder, *, every_output: bool = False) -> Case:
 
 def check_folder(folder: Folder, options: Options) -> Result:
     tokens = os.path.join(folder.path, "tokens.txt") if "tokens.txt" in folder.files else None
-    return _check(folder.path, lambda: load_case(folder), options, tokens)
+    return _check(folder.title or folder.path, lambda: load_case(folder), options, tokens)
 
 
 def check_arrays(read: Callable[[], list[Stored]], stated: Stated, options: Options) -> Result:
@@ -67,7 +73,7 @@ def _check(path: str, load: Callable[[], Case], options: Options, tokens: str | 
     try:
         with named_failures():
             case = load()
-            import_torch()
+            import_torch(freeze=options.owns_process)
             from .examining import examine
 
             return examine(path, case, options, tokens)

@@ -75,10 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str], *, owns_process: bool = False) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    arguments.argv = list(sys.argv[1:] if argv is None else argv)
+    arguments.argv, arguments.owns_process = argv, owns_process
     if arguments.include_dir:
         print(include_dir())
         return 0
@@ -110,7 +110,7 @@ def run() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up as Ctrl-C does
     try:
-        status = main()
+        status = main(sys.argv[1:], owns_process=True)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `parity ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

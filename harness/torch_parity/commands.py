@@ -3,6 +3,7 @@
 import shlex
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 from .api import compute_reference, only_case
@@ -24,21 +25,24 @@ def _style(arguments: Namespace) -> dict[str, Any]:
 
 def check(arguments: Namespace) -> int:
     folders = find_cases(arguments.paths, _stated(arguments))
-    report = None
+    options, painter = Options(arguments.diagnose, owns_process=arguments.owns_process), None
     if arguments.html:
-        from .report.html import Report
+        from .report import html
 
-        report = Report(arguments.html, arguments.maps)
+        html.check_destination(arguments.html)
+        painter = html.Painter(arguments.maps)
     results: list[Result] = []
+    entries = []
     for folder in track(folders, "checking"):
-        options = Options(arguments.diagnose, *(report.wanted() if report else ()))
-        result = check_folder(folder, options)
-        results.append(report.add(result) if report else result)
+        result = check_folder(folder, painter.asking(options) if painter else options)
+        if painter:
+            entries.append(painter.entry(result))
+        results.append(replace(result, evidence=None) if result.evidence else result)
         if not arguments.json and (arguments.verbose or not result):
             say(text.format_result(result, **_style(arguments)) + "\n")
     print(as_json.cases_json(results) if arguments.json else text.format_summary(one.status for one in results))
-    if report:
-        report.write()
+    if painter:
+        html.write_page(arguments.html, entries)
     return max(EXIT_CODES[result.status] for result in results)
 
 
@@ -46,6 +50,8 @@ def sweep(arguments: Namespace) -> int:
     from .sweeps.space import make_space, parse_vary
     from .sweeps.subjects import make_subject
     from .sweeps.sweep import run_sweep
+
+    import_torch(freeze=arguments.owns_process)
 
     def rerun(seed: int) -> str:
         added = ["--seed", str(seed)] if arguments.seed is None else []
@@ -67,7 +73,7 @@ def sweep(arguments: Namespace) -> int:
 
 def audit(arguments: Namespace) -> int:
     folders = find_cases(arguments.paths, _stated(arguments))
-    import_torch()
+    import_torch(freeze=arguments.owns_process)
     from .diagnosis.audit import audit_folders
 
     result = audit_folders(folders)
@@ -77,7 +83,7 @@ def audit(arguments: Namespace) -> int:
 
 def init(arguments: Namespace) -> int:
     folder = only_case(arguments.path, _stated(arguments))
-    import_torch()
+    import_torch(freeze=arguments.owns_process)
     from .diagnosis.propose import write_proposal
 
     print(text.printable(write_proposal(folder)))

@@ -38,10 +38,10 @@ def examine(path: str, case: Case, options: "Options", tokens_file: str | None) 
             from .diagnosis.diagnose import diagnose
 
             diagnosis = diagnose(*failure)
-        if options.all_maps or (options.evidence and failure):
+        if status in options.pictured:
             from .diagnosis.evidence import gather
 
-            evidence = gather(case, failure, tokens_file)
+            evidence = gather(failure[0].case, failure[1], tokens_file) if failure else gather(case, [], tokens_file)
 
     words, layer = _first_wrong(case, failure[0].case) if failure and len(parts) > 1 else ("", None)
     return Result(

@@ -1,0 +1,37 @@
+"""The pytest door. pytest loads this in every run, so it imports nothing more until cases are asked for."""
+
+import atexit
+import gc
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("parity", "parity with torch.nn")
+    group.addoption("--parity", action="append", default=[], metavar="DIR", help="one test for each case below DIR")
+    group.addoption("--parity-set", action="append", default=[], metavar="KEY=VALUE", help="override parity.toml")
+    group.addoption("--parity-html", metavar="FILE", help="write a self-contained report of the cases")
+    group.addoption("--parity-maps", action="store_true", help="put attention maps of passing cases in the report too")
+    group.addoption("--parity-no-diagnose", action="store_true", help="do not search for the cause of a failure")
+    parser.addini("parity_dirs", "folders of cases to check when --parity is not given", type="paths", default=[])
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # Added first, so that it runs after pytest's own last collections of garbage.
+    frozen_by_host = gc.get_freeze_count()
+
+    def thaw() -> None:
+        if gc.get_freeze_count() and not frozen_by_host and early_config.pluginmanager.has_plugin("parity-cases"):
+            gc.unfreeze()
+            atexit.register(gc.freeze)
+
+    early_config.add_cleanup(thaw)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "parity: a case that is checked against torch.nn")
+    by_id = any("::" in arg and (config.invocation_params.dir / arg.partition("::")[0]).is_dir() for arg in config.args)
+    if config.option.parity or config.getini("parity_dirs") or config.option.parity_html or by_id:
+        from .pytest_cases.collection import CasesPlugin
+
+        config.pluginmanager.register(CasesPlugin(config), "parity-cases")

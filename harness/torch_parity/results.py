@@ -36,7 +36,7 @@ class Explanation:
 @dataclass(frozen=True)
 class Diagnosis:
     explanations: tuple[Explanation, ...] = ()  # best first
-    pattern: str = ""  # where the error is, when nothing explains it
+    pattern: str = ""  # where the error is, and what it looks like
     not_tried: str = ""
 
 
@@ -47,6 +47,7 @@ class AttentionMaps:
     title: str
     reference: "Array"
     exported: "Array | None"
+    averaged: bool = False  # over the heads
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Evidence:
     error_axes: tuple[str, str]
     maps: tuple[AttentionMaps, ...]
     tokens: tuple[str, ...]
+    note: str  # what could not be drawn
 
 
 @dataclass(frozen=True)

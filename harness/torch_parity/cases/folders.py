@@ -18,6 +18,7 @@ class Folder(NamedTuple):
     files: tuple[str, ...] = ()  # every visible file in it
     stated: Stated = {}
     error: str = ""
+    title: str = ""  # what reports call it, if not its path
 
 
 def find_cases(paths: Iterable[str], overrides: Stated) -> list[Folder]:

@@ -24,22 +24,33 @@ PREFIX_TOKENS = 12
 SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 
 
+def _first_failure(comparisons: list[Comparison]) -> Comparison | None:
+    """The first failing output that has the right shape."""
+    return next((one for one in comparisons if one.status == "fail" and one.z is not None), None)
+
+
+def prepare_search(expectation: Expectation, comparisons: list[Comparison], *, settings_only: bool) -> Search | None:
+    if (first := _first_failure(comparisons)) is None:
+        return None
+    case = _telling_outputs(expectation.case, first)
+    probe = Probe(_short(case, first) or (expectation if case is expectation.case else Expectation(case)))
+    return Search(probe, case, settings_only)
+
+
 def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnosis:
     failed = [one for one in comparisons if one.status == "fail"]
-    first = next((one for one in failed if one.z is not None), failed[0])
+    first = _first_failure(failed) or failed[0]
     pattern = describe(expectation.case, first, expectation.exact[first.output.name])
-    if first.z is None:
+    if (search := prepare_search(expectation, comparisons, settings_only=False)) is None:
         return Diagnosis(pattern=pattern)
-    case = _telling_outputs(expectation.case, first)
-    failed = [one for one in failed if any(one.output is output for output in case.outputs)]
-    probe = Probe(_short(case, first) or (expectation if case is expectation.case else Expectation(case)))
-    search = Search(probe, case)
     if found := search.run():
-        return Diagnosis(_explanations(found))
+        return Diagnosis(_explanations(found), pattern)
+    case, probe = search.whole, search.probe
+    failed = [one for one in failed if any(one.output is output for output in case.outputs)]
     structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
     if not structured and not math.isinf(first.score) and (name := narrower_type(case, failed)):
         what = f"values are rounded to {name}{' or tf32' if name == 'float16' else ''} along the way"
-        return Diagnosis((_explanation([Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)]),))
+        return Diagnosis((_explanation([Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)]),), pattern)
     return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
 
 
@@ -79,8 +90,9 @@ def _explanations(trials: list[Trial]) -> tuple[Explanation, ...]:
 def _explanation(equals: list[Trial]) -> Explanation:
     """Of trials with the same causes, which the data cannot tell apart."""
     faults = equals[0].faults
+    equals = [trial for trial in equals if trial.distance <= 1.2 * equals[0].distance][: 3 if len(faults) == 1 else 1]
     first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
-    summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others[:2]) + "."
+    summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others) + "."
     fixes = []
     settings: dict[str, Any] = {}
     for cause, variant in faults:

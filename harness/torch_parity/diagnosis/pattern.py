@@ -27,7 +27,7 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
     wrong = np.abs(z) > min(MAX_Z, np.abs(z).max() / 2)
     if wrong.sum() == 1 and z.size > 1:
         place = ", ".join(
-            f"{name} {i}" for name, i in zip(_axes(case, output), np.argwhere(wrong)[0], strict=True) if name
+            f"{name} {i}" for name, i in zip(axis_names(case, output), np.argwhere(wrong)[0], strict=True) if name
         )
         where = f"Only one element of {output.name} is wrong{f', at {place}' if place else ''}."
     else:
@@ -44,7 +44,7 @@ def _wrong_shape(output: Output) -> str:
     return f"{output.name} has the wrong shape."
 
 
-def _axes(case: Case, output: Output) -> list[str]:
+def axis_names(case: Case, output: Output) -> list[str]:
     """Their names; an empty one for an axis that the user does not have, or has in another form."""
     sample = "sample" if case.dims.batched else ""
     if output.role == "attention":
@@ -75,7 +75,7 @@ def _where(case: Case, comparison: Comparison) -> str:
     compared = case.compared(output)
     present = np.broadcast_to(True if compared is None else compared, z.shape)
     only, everywhere, mostly = [], [], []
-    for axis, name in enumerate(_axes(case, output)):
+    for axis, name in enumerate(axis_names(case, output)):
         if not name or z.shape[axis] == 1:
             continue
         scores, there = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0

@@ -20,6 +20,7 @@ from .causes.entry import Cause, Variant
 KEPT_BYTES = 2**30
 LARGE_MODEL = 2**21  # parameters, from which trials run in float32
 BROKEN = 1e15  # the distance of an element that is finite on one side only
+MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just passes is a near miss, not the cause
 SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 Fault = tuple[Cause, Variant]
@@ -103,8 +104,23 @@ class Probe:
 
     def reproduces(self, trial: Trial, case: Case) -> bool:
         """Whether the user's outputs of `case` are within the changed model's own noise."""
+        aim = 1 if uses_allclose(case) else MATCH_SCORE
         try:
-            comparisons = judge(Expectation(case, trial.patches, self.tensors))
+            comparisons = judge(Expectation(case, trial.patches, self.tensors), aim=aim)
         except SHAPE_ERRORS:
             return False
-        return all(comparison.status == "pass" for comparison in comparisons)
+        # Where the changed model is too noisy to prove anything, the change must account for nearly all of the error.
+        good = ("pass", "inconclusive") if trial.distance < self.distance / 5 else ("pass",)
+        return all(comparison.status in good and comparison.score <= aim for comparison in comparisons)
+
+    def holds_elsewhere(self, trial: Trial) -> bool:
+        """A fitted number can absorb the error of the worst token, whatever its cause, but not that of the others."""
+        if (residual := self.residual(trial.patches)) is None:
+            return False
+        widths = [(exact.size // exact.shape[-1], exact.shape[-1]) for exact in self._exact.values()]
+        token = np.concatenate([np.full(count, width) for count, width in widths])
+        token = np.repeat(np.arange(len(token)), token)
+        others = token != np.bincount(token, np.square(self.error)).argmax()
+        if not others.any():
+            return trial.distance < self.distance / 100
+        return _norm(residual[others]) < _norm(self.error[others]) / 2

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..cases.case import Case
+from ..cases.precision import FORMATS
 from ..progress import track
 from ..reference import steps
 from .causes import CAUSES
@@ -31,7 +32,8 @@ def faults_of(case: Case, causes: Iterable[Cause] = CAUSES) -> list[Fault]:
 class Search:
     """Trials run on `probe.case`, which may be a short prefix; what is claimed has been verified on `whole` too."""
 
-    def __init__(self, probe: Probe, whole: Case) -> None:
+    def __init__(self, probe: Probe, whole: Case, settings_only: bool) -> None:
+        self._settings_only = settings_only
         self.probe, self.whole, self.case = probe, whole, probe.case
         work = self.case.work
         self._allowed = max(QUICK_WORK / work, min(WANTED_RUNS, MOST_WORK / work))
@@ -41,7 +43,9 @@ class Search:
 
     def run(self) -> list[Trial]:
         """Explanations of the first stage that has any, closest first."""
-        stages: list[Callable[[], list[Trial]]] = [self._single, self._fitted, self._local, self._narrow, self._pairs]
+        stages: list[Callable[[], list[Trial]]] = [self._single, self._narrow, self._fitted, self._local, self._pairs]
+        if self._settings_only:
+            stages.remove(self._local)
         for stage in stages:
             if found := stage():
                 return found
@@ -80,7 +84,8 @@ class Search:
         return gain * CLOSER >= 1 and self.probe.spread * math.log(gain) >= SURPRISE[len(trial.faults)]
 
     def _single(self) -> list[Trial]:
-        self.singles = self._trials([(fault,) for fault in faults_of(self.case, self._causes)], "")
+        faults = [fault for fault in faults_of(self.case, self._causes) if fault[1].settings or not self._settings_only]
+        self.singles = self._trials([(fault,) for fault in faults], "")
         found = self._verified(self.singles)
         if found and found[0].distance > 1.5:  # a near miss of a fitted number can pass for something else
             fitted = [trial for trial in self._fitted() if trial.distance < CLOSER * found[0].distance]
@@ -91,7 +96,9 @@ class Search:
         for cause in self._causes:
             for fit in cause.fits(self.case) if all(cause is not other for other, _ in beside) else ():
                 if self._within_budget(what) and (variant := fit_variant(self.probe, fit, beside)):
-                    yield self.probe.trial(*beside, (cause, variant))
+                    trial = self.probe.trial(*beside, (cause, variant))
+                    if not self._convincing(trial) or self.probe.holds_elsewhere(trial):
+                        yield trial
 
     def _fitted(self) -> list[Trial]:
         trials = list(self._fits((), "fitted numbers"))
@@ -131,6 +138,8 @@ class Search:
 
     def _narrow(self) -> list[Trial]:
         """One narrow step, replayed rounding for rounding: no other small fault looks like that."""
+        if self.probe.distance * FORMATS[self.case.settings.precision].roundoff > FORMATS["bfloat16"].roundoff:
+            return []
         trials = self._trials([(fault,) for fault in faults_of(self.case, [PRECISION])], PRECISION.id)
         return self._verified([trial for trial in trials if trial.distance < self.probe.distance / 3])
 
@@ -150,7 +159,8 @@ class Search:
             if rank == min(2, len(faults) - 1):
                 bases = dict.fromkeys(fault for trial in sorted(nearest, key=_distance)[:4] for fault in trial.faults)
                 trials += [trial for base in bases for trial in self._fits((base,), "some pairs of causes")]
-            if found := self._verified(trials):
+            # Each of the two must be needed.
+            if found := self._verified([trial for trial in trials if trial.distance < CLOSER * pool[0].distance]):
                 return found
             nearest += sorted(trials, key=_distance)[:1]
         return []

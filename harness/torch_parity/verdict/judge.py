@@ -64,8 +64,8 @@ def score_of(z: Array, count: float) -> float:
     return max(float(np.abs(flat).max()) / MAX_Z, math.sqrt(np.square(flat).sum() / count) / RMS_Z)
 
 
-def judge(expectation: Expectation, values: Mapping[str, Array] | None = None) -> list[Comparison]:
-    """One comparison for each output. `values` stand in for the user's."""
+def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, aim: float = 1) -> list[Comparison]:
+    """One comparison for each output. `values` stand in for the user's. Runs go on while the score is above `aim`."""
     case = expectation.case
     settled: dict[str, Comparison] = {}
     pending: list[tuple[Output, Array]] = []
@@ -91,7 +91,11 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None) -
     for level in expectation.levels() if pending else ():
         for output, error in pending:
             one = _compare(case, output, error, level)
-            if one.score <= PASS_AT[level.runs] or level.runs == RUNS[-1] or _is_gross(expectation, one, level.runs):
+            if (
+                one.score <= PASS_AT[level.runs] * aim
+                or level.runs == RUNS[-1]
+                or _is_gross(expectation, one, level.runs)
+            ):
                 settled[output.name] = one
         if not (pending := [item for item in pending if item[0].name not in settled]):
             break

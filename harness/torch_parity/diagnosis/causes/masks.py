@@ -87,6 +87,8 @@ def _after_softmax(case: Case) -> Iterator[Variant]:
     if any(map(needs.has_finite_bias, arrays)):
         yield late(f"{what}, and finite mask values are ignored", none, zeroed)
         yield late("the mask is added after the softmax", none, torch.add)
+        yield late("the probabilities are multiplied by exp(mask)", none, lambda p, bias: p * bias.exp())
+        yield late("keys with a negative mask are zeroed after the softmax", none, lambda p, bias: p * (bias >= 0))
 
 
 def _on_floats(case: Case, what: str, change: Callable[[Array], Array]) -> Iterator[Variant]:

@@ -1,0 +1,75 @@
+"""Gathers the arrays that a report draws: the error in units of noise, and attention maps."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..cases.case import Case, Output
+from ..cases.files import read_text
+from ..cases.precision import Array
+from ..errors import CaseError
+from ..reference import forward
+from ..reference.tensors import Tensors
+from ..results import AttentionMaps, Evidence
+from ..verdict.judge import Comparison
+from .pattern import axis_names
+
+MOST_PROBABILITIES = 2**25
+MOST_LAYERS = 12
+MOST_HEADS = 32
+
+
+def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -> Evidence:
+    """`case` is the part that failed, or a whole passing case with no comparisons."""
+    failed = next((one for one in comparisons if one.status == "fail" and one.z is not None), None)
+    title, error, axes, sample = "", None, ("", ""), 0
+    if failed and failed.z is not None:
+        compared = case.compared(failed.output)
+        size = np.atleast_2d(np.abs(failed.z) if compared is None else np.where(compared, np.abs(failed.z), np.nan))
+        at = np.unravel_index(np.nanargmax(size), size.shape)[:-2]
+        names = ["", *axis_names(case, failed.output)]
+        places = [f"{name} {index}" for name, index in zip(names[1:-2], at, strict=False) if name]
+        title = f"Error of {failed.output.name}" + (f", in its worst {', '.join(places)}" if places else "")
+        error, axes, sample = size[at], (names[-2], names[-1]), int(at[0]) if at else 0
+    maps, note = _maps(case, sample)
+    try:
+        tokens = read_text(tokens_file).replace("\r\n", "\n").removesuffix("\n").split("\n") if tokens_file else []
+    except CaseError as problem:  # labels must not change a verdict
+        tokens, note = [], f"{note} {problem}"
+    length = case.masks["self_attn"].keys
+    if len(tokens) == case.dims.batch * length:
+        tokens = tokens[sample * length :][:length]
+    elif tokens and len(tokens) != length:
+        tokens, note = [], f"{note} tokens.txt has {len(tokens)} lines, but there are {length} tokens."
+    return Evidence(title, error, axes, maps, tuple(tokens), note.strip())
+
+
+def _maps(case: Case, sample: int) -> tuple[tuple[AttentionMaps, ...], str]:
+    mask = case.masks["self_attn"]
+    room = min(MOST_LAYERS, MOST_PROBABILITIES // (case.dims.batch * case.dims.heads * mask.queries * mask.keys))
+    places = {layer.place: f", layer {layer.number}" * (case.weights.layers > 1) for layer in case.stack.layers}
+    places = {0: ""} if case.settings.kind == "mha" else places
+    keys = {f"attentions.{place}": words for place, words in list(places.items())[:room]}
+    note = f"Attention is drawn for {len(keys)} of {len(places)} layers, to bound the size." * (len(keys) < len(places))
+    if not keys:
+        return (), note
+    wanted = tuple(Output(key, "attention", (key,), (), np.asarray) for key in keys)
+    computed = forward.exact(replace(case, outputs=wanted), Tensors(case.weights))
+
+    def one_sample(values: Array, first_row: int) -> Array:
+        rows = True if case.rows is None else case.rows[sample, first_row:, None]
+        return np.where(rows, values[sample].astype(np.float64), np.nan).reshape(-1, *values.shape[-2:])[:MOST_HEADS]
+
+    maps = []
+    for key, words in keys.items():
+        own = next((output for output in case.outputs if output.keys == (key,) and output.values is not None), None)
+        title = f"Self-attention{words}" if case.layers else "Attention"
+        title += f", sample {sample}" * case.dims.batched + f", first {MOST_HEADS} heads" * (
+            case.dims.heads > MOST_HEADS
+        )
+        if own is None or own.values is None:
+            maps.append(AttentionMaps(title, one_sample(computed[key], 0), None))
+        else:
+            pair = (one_sample(values, own.first_row) for values in (own.select(computed), own.values))
+            maps.append(AttentionMaps(title, *pair, averaged=own.averaged))  # type: ignore[misc]
+    return tuple(maps), note

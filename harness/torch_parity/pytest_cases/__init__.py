@@ -1,0 +1,1 @@
+"""Cases as pytest tests. `plugin.py` loads this only in runs that ask for them."""

@@ -1,0 +1,105 @@
+"""Decides which cases a pytest run asks for, and adds them to what pytest collects.
+
+The cases are not found by pytest's own walk: that passes over folders such as `build`, and is slow on many files.
+"""
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from ..cases.files import is_array_file
+from ..cases.folders import is_within
+from ..cases.settings import parse_assignments, state
+from ..errors import CaseError
+from .nodes import CaseItem, Checker, Suite
+
+_CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt")
+
+
+def _holds_only_cases(folder: str) -> bool:
+    """Whether there is nothing below a folder that pytest or another plugin might collect."""
+    return all(
+        name in _CASE_FILES or name.startswith(".") or is_array_file(name)
+        for _, _, names in os.walk(folder)
+        for name in names
+    )
+
+
+class CasesPlugin:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._roots = [self._absolute(path) for path in config.option.parity or config.getini("parity_dirs")]
+        self._requests: dict[str, list[str]] = {}  # the folders wanted below each root
+        try:
+            self._checker = Checker(state(parse_assignments(config.option.parity_set), "--parity-set"), config)
+            if config.option.parity_html:
+                from .reporting import ReportPlugin
+
+                self._checker.painter = ReportPlugin.register(config, self._absolute(config.option.parity_html))
+        except CaseError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    def _absolute(self, path: str | Path) -> str:
+        return os.path.abspath(self._config.invocation_params.dir / path)
+
+    def _request(self, root: str, folder: str) -> None:
+        self._requests.setdefault(root, []).append(folder)
+
+    def _claim(self, argument: str) -> bool:
+        """Note the cases that a command-line argument names. True if it names nothing else."""
+        path, _, name = argument.partition("::")
+        path = self._absolute(path)
+        if name:
+            if not os.path.isdir(path):
+                return False
+            folder = os.path.normpath(os.path.join(path, name))
+            self._request(next((root for root in self._roots if is_within(folder, root)), path), folder)
+            return True
+        is_array = os.path.isfile(path) and is_array_file(os.path.basename(path))
+        if not is_array and not os.path.isdir(path):
+            return False
+        for root in self._roots:
+            if is_within(path, root):
+                only_cases = is_array or _holds_only_cases(path)
+                if only_cases or path == root or any(map(is_array_file, _names_below(path))):
+                    self._request(root, os.path.dirname(path) if is_array else path)
+                return only_cases
+            if is_within(root, path):
+                self._request(root, root)
+        return False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        config = self._config
+        paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
+        if paths_given:
+            config.args = [argument for argument in config.args if not self._claim(argument)]
+        if config.option.parity or not paths_given:  # as with testpaths, paths on the command line replace parity_dirs
+            for root in self._roots:
+                self._requests.setdefault(root, [root])
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        path = str(collection_path)
+        inside = any(is_within(path, root) for root in self._roots)
+        return True if inside and os.path.isdir(path) and _holds_only_cases(path) else None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            ignored = [self._absolute(path) for path in self._config.getoption("ignore") or ()]
+            for root, folders in self._requests.items():
+                report.result.append(Suite.at(collector, root, folders, ignored, self._checker))
+        return report
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._checker.owns_process = all(isinstance(item, CaseItem) for item in session.items)
+
+
+def _names_below(folder: str) -> Generator[str, None, None]:
+    for _, _, names in os.walk(folder):
+        yield from names

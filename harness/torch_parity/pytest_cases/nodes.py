@@ -1,0 +1,89 @@
+"""A folder of cases and a single case, as pytest's nodes. A case's id is FOLDER::CASE."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..cases.folders import Folder, find_cases, is_within
+from ..cases.settings import Stated
+from ..checking import Options, check_folder
+from ..report.text import format_result
+from ..results import Result
+
+if TYPE_CHECKING:
+    from ..report.html import Painter
+
+
+class Checker:
+    """What the cases of one run share."""
+
+    def __init__(self, overrides: Stated, config: pytest.Config) -> None:
+        self.overrides = overrides
+        self.painter: Painter | None = None
+        self.owns_process = False
+        self.seen: set[str] = set()
+        self._options = Options(diagnose=not config.option.parity_no_diagnose)
+
+    def check(self, folder: Folder) -> Result:
+        options = self._options._replace(owns_process=self.owns_process)
+        return check_folder(folder, self.painter.asking(options) if self.painter else options)
+
+
+class Suite(pytest.Collector):
+    def __init__(self, *, folders: list[str], ignored: list[str], checker: Checker, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._folders, self._ignored, self._checker = folders, ignored, checker
+
+    @classmethod
+    def at(
+        cls, session: pytest.Session, root: str, folders: list[str], ignored: list[str], checker: Checker
+    ) -> "Suite":
+        name = Path(os.path.relpath(root, session.config.rootpath)).as_posix()
+        return cls.from_parent(
+            session, name=name, nodeid=name, path=Path(root), folders=folders, ignored=ignored, checker=checker
+        )
+
+    def collect(self) -> Iterator["CaseItem"]:
+        root, start = str(self.path), str(self.config.invocation_params.dir)
+        for folder in find_cases(self._folders, self._checker.overrides):
+            if folder.path in self._checker.seen or any(is_within(folder.path, path) for path in self._ignored):
+                continue
+            self._checker.seen.add(folder.path)
+            name = folder.path[len(root) :].strip(os.sep).replace(os.sep, "/") or "."
+            title = folder.path.removeprefix(start + os.sep)
+            yield CaseItem.from_parent(self, name=name, folder=folder, title=title, checker=self._checker)
+
+
+class _NotPassed(AssertionError):
+    pass
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, folder: Folder, title: str, checker: Checker, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._folder, self._title, self._checker = folder._replace(title=title), title, checker
+        self.add_marker(pytest.mark.parity)
+        self.extra_keyword_matches.add(title)
+        self.entry: dict[str, Any] | None = None  # for the HTML report
+
+    def runtest(self) -> None:
+        result = self._checker.check(self._folder)
+        self.user_properties.append(("parity_status", result.status))
+        if result.score is not None:
+            self.user_properties.append(("parity_score", round(result.score, 3) if result.score < math.inf else "inf"))
+        if self._checker.painter:
+            self.entry = self._checker.painter.entry(result)
+        if not result:
+            raise _NotPassed(result)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, _NotPassed):
+            return format_result(excinfo.value.args[0], verbose=self.config.get_verbosity() > 0)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self._title

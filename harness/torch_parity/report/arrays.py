@@ -1,0 +1,44 @@
+"""Reference outputs as text with every digit, or as files."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..cases.folders import is_within
+from ..cases.precision import Array
+from ..errors import CaseError
+
+
+def _nested(array: Array, depth: int = 1) -> str:
+    if array.ndim <= 1:
+        return repr(array.tolist())  # the shortest digits that read back as the same float64
+    return "[" + (",\n" + " " * depth).join(_nested(part, depth + 1) for part in array) + "]"
+
+
+def format_arrays(outputs: Mapping[str, Array]) -> str:
+    return "\n\n".join(f"{name}: float64 {list(array.shape)}\n{_nested(array)}" for name, array in outputs.items())
+
+
+def save(outputs: Mapping[str, Array], destination: str, case: str) -> str:
+    """Into a `.npz` file, a `.npy` file for `y` alone, or a folder. Returns what to tell the user."""
+    suffix = os.path.splitext(destination)[1].lower()
+    files = {destination: outputs} if suffix == ".npz" else {destination: {"y": outputs["y"]}}
+    if suffix not in (".npz", ".npy"):
+        files = {os.path.join(destination, f"{name}.npy"): {name: array} for name, array in outputs.items()}
+    for path in files:
+        if os.path.lexists(path):
+            raise CaseError(f"{path} exists, and is never overwritten. Choose another --out.")
+    try:
+        for path, arrays in files.items():
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with open(path, "xb") as file:
+                if suffix == ".npz":
+                    np.savez(file, allow_pickle=False, **arrays)
+                else:
+                    np.save(file, *arrays.values())
+    except OSError as error:
+        raise CaseError(f"{destination} cannot be written: {error.strerror}.") from None
+    inside = is_within(os.path.abspath(destination), os.path.abspath(case))
+    warning = " It lies in the case's folder, where a check would take it for your code's output." if inside else ""
+    return f"Saved {', '.join(name for arrays in files.values() for name in arrays)} in {destination}.{warning}"

@@ -1,0 +1,71 @@
+"""Finds the smallest example that still fails.
+
+Hypothesis's shrinker assumes that failures grow with size. A tail or a tile edge fails at 5 and 9 but not at 8, so each
+key is tried from its simplest value upwards instead.
+"""
+
+from collections.abc import Callable, Iterator
+
+from ..progress import track
+from .attempt import Attempt
+from .space import Choice, Space
+
+MOST_ATTEMPTS = 1000
+_FIRST = ("values", "num_layers", "batch", "num_heads")  # these make every later attempt cheaper
+
+
+def shrink(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> Attempt:
+    search = _Shrinker(failure, space, run)
+    for _ in track(search.steps(), "shrinking"):
+        pass
+    return search.smallest
+
+
+class _Shrinker:
+    def __init__(self, failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> None:
+        self.smallest, self._space, self._run = failure, space, run
+        self._tried = {tuple(failure.choice.values())}
+
+    def steps(self) -> Iterator[None]:
+        options = self._space.options
+        moves = [(key,) for key in (*_FIRST, *(key for key in options if key not in _FIRST)) if key in options]
+        # Some faults need two sizes to stay equal.
+        moves += [pair for pair in (("query_len", "key_len"), ("num_heads", "num_kv_heads")) if pair[1] in options]
+        before = None
+        while before is not self.smallest:
+            before = self.smallest
+            for keys in moves:
+                yield from self._lower(keys)
+
+    def _lower(self, keys: tuple[str, ...]) -> Iterator[None]:
+        current = self.smallest.choice[keys[0]]
+        if any(self.smallest.choice[key] != current for key in keys):
+            return
+        values = list(dict.fromkeys(self._space.options[keys[0]]))
+        numeric = type(current) is int
+        simpler = [value for value in values if value < current] if numeric else values[: values.index(current)]
+        passed = None
+        for value in simpler:
+            yield
+            if all(value in self._space.options[key] for key in keys) and self._fails(dict.fromkeys(keys, value)):
+                break
+            passed = value
+        # A long range lists only some of its values: bisect the gap below the one that fails.
+        span = self._space.ranges.get(keys[0], range(0))
+        while len(keys) == 1 and passed is not None:
+            gap = [value for value in span if passed < value < self.smallest.choice[keys[0]]]
+            if not gap:
+                break
+            yield
+            if not self._fails({keys[0]: gap[len(gap) // 2]}):
+                passed = gap[len(gap) // 2]
+
+    def _fails(self, change: Choice) -> bool:
+        choice = self.smallest.choice | change
+        if (key := tuple(choice.values())) in self._tried or len(self._tried) > MOST_ATTEMPTS:
+            return False
+        self._tried.add(key)
+        if self._space.allows(choice) and (outcome := self._run(choice)).failed:
+            self.smallest = outcome
+            return True
+        return False

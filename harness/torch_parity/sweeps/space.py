@@ -1,0 +1,197 @@
+"""Which shapes and features a sweep may draw, and how often."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..cases.settings import (
+    ACTIVATIONS,
+    KIND_DEFAULTS,
+    LANGUAGE_MODELS,
+    MASK_STYLES,
+    PARSERS,
+    VALUE_STYLES,
+    Settings,
+    state,
+)
+from ..cases.structure import DECODERS, SINGLE_LAYERS
+from ..errors import CaseError, did_you_mean
+
+Choice = dict[str, Any]  # one value for each key of `Space.options`
+
+MOST_OPERATIONS = 3e7  # in one example, unless the user's own limits force more
+MOST_WIDTH = 200
+LARGEST_DIMENSION = 2**16
+_EDGES = [edge + step for edge in (8, 16, 32, 64) for step in (-1, 0, 1)]
+_LENGTHS = [*range(1, 71), *[1, 2, 3, 4, 5, 6] * 9, *_EDGES * 8, *[33, 65] * 4]
+# A value is drawn as often as it is listed.
+_DIMENSIONS: dict[str, list[int]] = {
+    "query_len": _LENGTHS,
+    "key_len": _LENGTHS,
+    "num_heads": [*[1, 2, 3] * 4, *[4, 5] * 2, 6, 7, 8, 8, 9, 9, 10, 11, 12, 12, 16],
+    "num_kv_heads": [*range(1, 17), 2, 2, 3],
+    "head_dim": [*range(1, 21), *[1, 2, 3, 4, 5, 6, 7, 8, 9] * 3, 16, 17, 24, 31, 32, 33, 33, 63, 64, 65],
+    "batch": [0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 5],
+    "num_layers": [1, 2, 2, 3, 3, 4],
+    "dim_feedforward": [*range(1, 71), *[1, 2, 3, 5, 6, 10, 12] * 2, *_EDGES * 2, 127, 128, 129],
+    "vocab_size": [*range(2, 71), *_EDGES],
+}
+_FEATURES: dict[str, Sequence[Any]] = {
+    "kdim": range(1, 34),
+    "vdim": range(1, 34),
+    "bias": (True, False),
+    "batch_first": (True, False),
+    "is_causal": (False, True),
+    "causal_align": ("top_left", "bottom_right"),
+    "norm_first": (False, True),
+    "activation": ACTIVATIONS,
+    "attn_mask": MASK_STYLES,
+    "key_padding_mask": MASK_STYLES,
+    "add_zero_attn": (False, True),
+    "sliding_window": (0, 1, 2, 3, 5, 8, 16),
+    "position_offset": (0, 1, 2, 7, 100),
+    "rope_pairing": ("halves", "neighbours"),
+}
+_NOT_FOR_SWEEPS = {
+    "embed_dim": "It is num_heads times head_dim: set those.",
+    "seed": "Use --seed.",
+    "include": "A sweep makes its own arrays.",
+    "names": "Have the program write canonical names, or add [names] to the parity.toml that it is given.",
+}
+_ALWAYS_STATED = ("batch_first", "is_causal", "norm_first", "activation", "layer_norm_eps")
+_ROTARY = ("rope_base", "rope_pairing", "position_offset", "sliding_window")
+
+
+@dataclass(frozen=True)
+class Space:
+    kind: str
+    fixed: Mapping[str, Any]
+    options: Mapping[str, Sequence[Any]]  # the simplest first; in the order of drawing
+    ranges: Mapping[str, range]  # of keys whose options are only a selection
+
+    def settings(self, choice: Choice) -> dict[str, Any]:
+        """Everything that the example's `parity.toml` states, but its seed."""
+        chosen = {**self.fixed, **choice}
+        width = chosen["num_heads"] * chosen["head_dim"]
+        implied = {"key_len": chosen["query_len"], "embed_dim": width, "dim_feedforward": 0, "num_layers": 1}
+        if self.kind == "mha":
+            implied |= {"kdim": width, "vdim": width}
+        return {"kind": self.kind} | chosen | {key: value for key, value in implied.items() if key not in chosen}
+
+    def allows(self, choice: Choice) -> bool:
+        """Whether the keys that are not chosen yet can still make it a valid model."""
+
+        def possible(key: str) -> Iterable[Any]:
+            return [choice[key]] if key in choice else self.options[key]
+
+        if "num_kv_heads" in self.options and "num_heads" in choice:
+            if all(choice["num_heads"] % count for count in possible("num_kv_heads")):
+                return False
+        if {**self.fixed, **choice}.get("causal_align") == "bottom_right" and "key_len" in self.options:
+            return bool(min(possible("query_len")) <= max(possible("key_len")))
+        return True
+
+    def draw(self, pick: Callable[[Sequence[Any]], Any]) -> Choice:
+        choice: Choice = {}
+        for key, options in self.options.items():
+            if len(options) > 1:
+                valid = {value for value in set(options) if self.allows(choice | {key: value})}
+                if key in _DIMENSIONS:
+                    valid = {value for value in valid if self._is_light(choice | {key: value})} or {min(valid)}
+                options = [value for value in options if value in valid]
+            choice[key] = pick(options)
+        return choice
+
+    def _is_light(self, choice: Choice) -> bool:
+        size = {key: choice.get(key, options[0]) for key, options in self.options.items() if key in _DIMENSIONS}
+        queries, keys = size["query_len"], size.get("key_len", size["query_len"])
+        width = size["num_heads"] * size["head_dim"]
+        scores = size["num_heads"] * queries * keys * (size["head_dim"] + 30)
+        linears = max(queries, keys) * width * (4 * width + 2 * size.get("dim_feedforward", 0))
+        attentions = size.get("num_layers", 1) * (1 + (self.kind in DECODERS) + (self.kind == "transformer"))
+        return bool(width <= MOST_WIDTH and max(1, size["batch"]) * attentions * (scores + linears) <= MOST_OPERATIONS)
+
+
+def _applies(key: str, kind: str) -> bool:
+    return {
+        "key_len": kind == "mha" or kind in DECODERS,
+        "num_kv_heads": kind in ("mha", "llama"),
+        "num_layers": kind not in ("mha", *SINGLE_LAYERS),
+        "dim_feedforward": kind != "mha",
+        "vocab_size": kind in LANGUAGE_MODELS,
+        "kdim": kind == "mha",
+        "vdim": kind == "mha",
+    }.get(key, True)
+
+
+def parse_vary(argument: str) -> tuple[str, Sequence[Any] | None]:
+    """KEY, KEY=A,B,C or KEY=A..B."""
+    key, equals, text = (part.strip() for part in argument.partition("="))
+    low, dots, high = text.partition("..")
+    if not dots:
+        return key, [item.strip().strip("\"'") for item in text.split(",")] if equals else None
+    if not (low.strip().isdecimal() and high.strip().isdecimal()):
+        raise CaseError(f'"{argument}" is no range. Write two whole numbers, as in key_len=1..64.')
+    return key, range(int(low), int(high) + 1)
+
+
+def _from_range(key: str, span: range) -> list[int]:
+    """The usual values that lie in it, its ends, powers of two and their neighbours, and an even spread."""
+    edges = [2**power + step for power in range(7, 17) for step in (-1, 0, 1)]
+    spread = span[:: max(1, len(span) // 64) | 1]
+    return [value for value in (*_DIMENSIONS.get(key, ()), *edges * 4, *spread, span[0], span[-1]) if value in span]
+
+
+def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str], source: str) -> Space:
+    def valid(key: str, value: Any) -> Any:
+        value = state({key: value}, source)[key].value
+        if key in _NOT_FOR_SWEEPS:
+            raise CaseError(f"{source}: a sweep cannot take {key}. {_NOT_FOR_SWEEPS[key]}")
+        if (key in _DIMENSIONS or key in ("kdim", "vdim")) and not (key != "batch") <= value <= LARGEST_DIMENSION:
+            raise CaseError(f"{source}: {key} must be from {int(key != 'batch')} to {LARGEST_DIMENSION}, not {value}.")
+        return value
+
+    given = {key: valid(key, value) for key, value in fixed.items()}
+    kind = given.pop("kind")
+    defaults = Settings(**KIND_DEFAULTS.get(kind, {}))
+    stated = {key: getattr(defaults, key) for key in _ALWAYS_STATED + _ROTARY * (kind == "llama")}
+    stated |= {"precision": "float32", "bias": kind != "llama", "attn_mask": "none", "key_padding_mask": "none"}
+    options: dict[str, list[Any]] = {key: sorted(values) for key, values in _DIMENSIONS.items()}
+    if kind != "llama":
+        del options["num_kv_heads"]
+    options["values"] = (
+        ["normal"] * (7 if kind == "mha" else 5) + ["small"] * (1 if kind == "mha" else 2) + ["large"] * 2
+    )
+
+    wanted = vary if isinstance(vary, Mapping) else dict.fromkeys([vary] if isinstance(vary, str) else vary)
+    for key, values in wanted.items():
+        if key in given or key in ("kind", "gradients", "ignore"):
+            raise CaseError(f"{source}: {key} is fixed, so it cannot vary.")
+        if values is None:
+            values = _DIMENSIONS.get(key) or _FEATURES.get(key) or (VALUE_STYLES if key == "values" else None)
+        if values is None:
+            advice = f" List them, as in {key}=A,B." if key in PARSERS else did_you_mean(key, PARSERS)
+            raise CaseError(f"{source}: {key} has no values of its own to vary over.{advice}")
+        if isinstance(values, str) or not isinstance(values, Iterable) or not values:
+            raise CaseError(f"{source}: {key} needs a list or a range with at least one value, not {values!r}.")
+        if isinstance(values, range):
+            valid(key, values[-1])
+            values = _from_range(key, values)
+        found = [valid(key, value) for value in values]
+        simplest = stated.get(key, "none")
+        options[key] = sorted(found, key=lambda value: value if type(value) is int else value != simplest)
+    options |= {key: [given.pop(key)] for key in (*_DIMENSIONS, "kdim", "vdim", "values") if key in given}
+
+    if (stated | given).get("rope_base") or "rope_base" in options:
+        options["head_dim"] = [size for size in options["head_dim"] if size % 2 == 0]
+        if not options["head_dim"]:
+            raise CaseError(f"{source}: rotary positions need an even head_dim.")
+    order = [*(key for key in options if key not in _DIMENSIONS), *(key for key in _DIMENSIONS if key in options)]
+    ranges = {key: span for key, span in wanted.items() if isinstance(span, range) and key != "head_dim"}
+    space = Space(kind, stated | given, {key: options[key] for key in order if _applies(key, kind)}, ranges)
+    if not any(space.allows({"num_heads": heads}) for heads in options["num_heads"]):
+        raise CaseError(
+            f"{source}: no shape fits. num_kv_heads must divide num_heads, "
+            'and causal_align = "bottom_right" needs at least as many keys as queries.'
+        )
+    return space

@@ -1,0 +1,146 @@
+"""A whole sweep: draw, run and check examples until enough have passed or one fails."""
+
+import functools
+import itertools
+import os
+import secrets
+import shlex
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..checking import Options, check_folder
+from ..errors import CaseError
+from ..progress import track
+from ..report.text import describe_case
+from ..results import Diagnosis, Result, SweepFailure, SweepResult
+from .attempt import Attempt, attempt, case_folder
+from .drawing import draws
+from .shrink import shrink
+from .space import Space
+from .subjects import Command, Subject
+
+DRAWS_PER_EXAMPLE = 4  # at most, to make up for unsupported and inconclusive ones
+MOST_AT_ONCE = 500
+MORE_WITNESSES = 8
+_SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
+
+
+def run_sweep(
+    subject: Subject,
+    space: Space,
+    *,
+    examples: int,
+    seed: int | None,
+    save: str,
+    diagnose: bool,
+    rerun: Callable[[int], str],
+) -> SweepResult:
+    if examples < 1 or (seed is not None and seed < 0):
+        raise CaseError("A sweep needs at least one example, and a seed of 0 or more.")
+    if os.path.exists(save) and not os.path.isdir(save):
+        raise CaseError(f"{save} is a file, so a failure could not be saved in it. Name a folder.")
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    counts: Counter[str] = Counter()
+    passed: list[Attempt] = []
+    failure = None
+    with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
+        run = functools.partial(attempt, subject, space, scratch)
+        attempts = itertools.starmap(run, draws(space, seed, min(examples, MOST_AT_ONCE)))
+        judged = _judged(itertools.islice(attempts, examples * DRAWS_PER_EXAMPLE), counts)
+        for outcome in track(itertools.islice(judged, examples), "sweeping", examples):
+            if not outcome.failed:
+                passed.append(outcome)
+                continue
+            smallest = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
+            path = _keep(smallest.folder, save, f"{space.kind}-{seed}")
+            result = _explained(smallest, outcome, attempts) if diagnose else smallest.result
+            assert result is not None
+            if result.error and smallest.stderr:
+                result = replace(result, error=f"{result.error}\nIts last output:\n{smallest.stderr}")
+            shape = {key: smallest.settings[key] for key in (*_SHAPE, *_varied(space))}
+            failure = SweepFailure(
+                path, shape, replace(result, path=path), (*_replay(subject, smallest, path), rerun(seed))
+            )
+            break
+
+    keys = dict.fromkeys([*_SHAPE, *_varied(space), "precision"]) if passed else {}
+    names = [[output.name for output in one.result.outputs] for one in passed if one.result]
+    return SweepResult(
+        "fail" if failure else "pass" if 2 * len(passed) >= examples else "inconclusive",
+        space.kind,
+        seed,
+        examples=len(passed) + bool(failure),
+        unsupported=counts["unsupported"],
+        inconclusive=counts["inconclusive"],
+        covered={key: tuple(sorted({one.settings[key] for one in passed})) for key in keys},
+        compared=tuple(name for name in (names[0] if names else ()) if all(name in others for others in names)),
+        failure=failure,
+    )
+
+
+def _varied(space: Space) -> list[str]:
+    return [key for key in space.options if key != "values"] + ["values"]
+
+
+def _judged(attempts: Iterator[Attempt], counts: Counter[str]) -> Iterator[Attempt]:
+    for outcome in attempts:
+        if outcome.result is None or outcome.result.status == "inconclusive":
+            counts["unsupported" if outcome.result is None else "inconclusive"] += 1
+        else:
+            yield outcome
+
+
+def _keep(folder: str, save: str, name: str) -> str:
+    """Copy a case to a name that is not taken yet."""
+    for number in itertools.count(1):
+        path = os.path.join(save, name if number == 1 else f"{name}-{number}")
+        try:
+            os.makedirs(path)
+            for file in os.scandir(folder):
+                if file.is_file():
+                    shutil.copyfile(file, os.path.join(path, file.name))
+            return path
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise CaseError(f"The sweep failed, but its case cannot be saved in {save}: {error.strerror}.") from None
+    raise AssertionError("unreachable")
+
+
+def _replay(subject: Subject, smallest: Attempt, path: str) -> list[str]:
+    again = [shlex.join(subject.command_line(path, smallest.settings))] if isinstance(subject, Command) else []
+    return [*again, shlex.join(["parity", "check", path])]
+
+
+def _explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Result | None:
+    """In a tiny case many faults look alike, so causes are claimed only from the largest failure at hand."""
+    if smallest.result is None or smallest.result.error:
+        return smallest.result
+
+    def diagnosed(one: Attempt) -> Result:
+        return check_folder(case_folder(one.folder, one.settings), Options())
+
+    def telling(one: Attempt) -> tuple[Any, ...]:
+        sizes = [one.settings[key] for key in _SHAPE]
+        return one.settings["values"] != "large", sum(size > 2 for size in sizes), -sum(sizes)
+
+    # A subject that has begun to crash or hang is not run further.
+    later = itertools.takewhile(lambda one: not (one.result is not None and one.result.error), more)
+    failures = [one for one in (smallest, first, *itertools.islice(later, MORE_WITNESSES)) if one.failed]
+    witness = max((one for one in failures if one.result is not None and not one.result.error), key=telling)
+    result = diagnosed(smallest)
+    if witness is smallest:
+        return result
+    larger = diagnosed(witness)
+    where = f"a larger failing example ({describe_case(larger)})"
+    confirmed = {explanation.causes for explanation in result.explanations}
+    explanations = tuple(
+        one if one.causes in confirmed else replace(one, summary=f"{one.summary} That was found on {where}.")
+        for one in larger.explanations
+    )
+    pattern = "" if explanations else f"{result.diagnosis.pattern} In {where}: {larger.diagnosis.pattern}".strip()
+    return replace(result, diagnosis=Diagnosis(explanations, pattern, larger.diagnosis.not_tried))
