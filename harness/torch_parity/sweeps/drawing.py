@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from .space import Choice, Space
 
 SEEDS = 2**31  # fits the int of any adapter
+BATCH = 10  # in a longer run, Hypothesis spends most examples on near copies of earlier ones
 
 
 def choices(space: Space) -> st.SearchStrategy[Choice]:
@@ -29,26 +30,33 @@ def choices(space: Space) -> st.SearchStrategy[Choice]:
     return strategy()
 
 
-def draws(space: Space, seed: int, count: int) -> Iterator[tuple[Choice, int]]:
-    """Endless choices, `count` at a time, each with a seed for its values."""
+def _batch(space: Space, seed: int) -> list[Choice]:
+    """The simplest choice, then fresh ones."""
+    drawn: list[Choice] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=BATCH,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+        backend="hypothesis",
+    )
+    @hypothesis.given(choices(space))
+    def collect(choice: Choice) -> None:
+        drawn.append(choice)
+
+    collect()
+    return drawn
+
+
+def draws(space: Space, seed: int) -> Iterator[tuple[Choice, int]]:
+    """Endless choices, each with a seed for its values."""
     rng = np.random.default_rng(seed)
-    for _ in itertools.count():
-        drawn: list[Choice] = []
-
-        @hypothesis.seed(int(rng.integers(SEEDS)))
-        @hypothesis.settings(
-            max_examples=count,
-            phases=[hypothesis.Phase.generate],
-            database=None,
-            deadline=None,
-            derandomize=False,
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
-            backend="hypothesis",
-        )
-        @hypothesis.given(choices(space))
-        def collect(choice: Choice) -> None:
-            drawn.append(choice)  # noqa: B023
-
-        collect()
-        yield from ((choice, int(rng.integers(SEEDS))) for choice in drawn)
+    for number in itertools.count():
+        batch = _batch(space, int(rng.integers(SEEDS)))
+        for choice in batch[1:] if number and len(batch) == BATCH else batch:
+            yield choice, int(rng.integers(SEEDS))

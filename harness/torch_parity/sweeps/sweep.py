@@ -24,7 +24,6 @@ from .space import Space
 from .subjects import Command, Subject
 
 DRAWS_PER_EXAMPLE = 4  # at most, to make up for unsupported and inconclusive ones
-MOST_AT_ONCE = 500
 MORE_WITNESSES = 8
 _SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
 
@@ -49,7 +48,7 @@ def run_sweep(
     failure = None
     with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
         run = functools.partial(attempt, subject, space, scratch)
-        attempts = itertools.starmap(run, draws(space, seed, min(examples, MOST_AT_ONCE)))
+        attempts = itertools.starmap(run, draws(space, seed))
         judged = _judged(itertools.islice(attempts, examples * DRAWS_PER_EXAMPLE), counts)
         for outcome in track(itertools.islice(judged, examples), "sweeping", examples):
             if not outcome.failed:
