@@ -9,12 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
+
 import plain_torch
 import regimes
-import torch
-import variants
-
 import torch_parity
+import variants
 
 KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder", "decoder")
 SHAPES_PER_KIND, SHAPES_PER_FAULT = 50, 20
@@ -51,7 +51,9 @@ def computed(program, example, *names):
 def verdicts(example, outputs):
     """For each output, our result and the rules that accept it."""
     arrays, settings = example.arrays, example.settings
-    own, exact = (plain_torch.outputs(arrays, settings, getattr(torch, t))["y"] for t in (settings["precision"], "float64"))
+    own, exact = (
+        plain_torch.outputs(arrays, settings, getattr(torch, t))["y"] for t in (settings["precision"], "float64")
+    )
     for y in outputs:
         result = torch_parity.check(arrays | {"y": y}, diagnose=False, **settings)
         yield result, [name for name, rule in RULES.items() if rule(torch.tensor(y).double(), own, exact)]
@@ -84,14 +86,19 @@ def faulty(program, precision, name, seed):
 
 
 def main(first_seed=0):
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(2, initializer=torch.set_num_threads, initargs=[1]) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(2, initializer=torch.set_num_threads, initargs=[1]) as pool,
+    ):
         program, seeds = variants.build(Path(scratch)), itertools.count(first_seed)
 
         def total(job, precision, items):
             return sum(pool.map(job, itertools.repeat(program), itertools.repeat(precision), items, seeds), Counter())
 
         found = {p: (total(correct, p, KINDS), total(faulty, p, variants.FAULTS)) for p in regimes.PRECISIONS}
-    print("| Rule | " + " | ".join(f"{p} ({good['cases']:,} / {bad['cases']})" for p, (good, bad) in found.items()) + " |")
+    print(
+        "| Rule | " + " | ".join(f"{p} ({good['cases']:,} / {bad['cases']})" for p, (good, bad) in found.items()) + " |"
+    )
     print("|---" * (len(found) + 1) + "|")
     for rule in "torch-parity", "inconclusive", *RULES:
         print(f"| {rule} | " + " | ".join(f"{good[rule]:,} / {bad[rule]}" for good, bad in found.values()) + " |")

@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest import mock
 
-import plain_torch
-import regimes
 import torch
 from torch.nn import functional
 
+import plain_torch
+import regimes
 import torch_parity
 
 KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder")
@@ -28,7 +28,9 @@ def correct(source, precision, kind, seed):
             compute = plain_jax.compiled(shape)
         for number in range(VALUES_PER_SHAPE):
             settings, arrays = regimes.with_values(shape, shape["seed"] + number)
-            outputs = compute(arrays) if source == "JAX" else plain_torch.outputs(arrays, shape, getattr(torch, precision))
+            outputs = (
+                compute(arrays) if source == "JAX" else plain_torch.outputs(arrays, shape, getattr(torch, precision))
+            )
             result = torch_parity.check(arrays | outputs, diagnose=False, **settings)
             counts[result.status] += 1
             if result.status in ("fail", "error"):
@@ -80,8 +82,13 @@ def main(first_seed=0):
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         print("| Source | Precision | Passed | Inconclusive | False alarms |\n|---|---|---|---|---|")
         for source, precision in itertools.product(("torch", "JAX"), regimes.PRECISIONS):
-            counts = sum(pool.map(correct, itertools.repeat(source), itertools.repeat(precision), KINDS, seeds), Counter())
-            print(f"| {source} | {precision} | {counts['pass']} | {counts['inconclusive']} | {counts['fail'] + counts['error']} |", flush=True)
+            counts = sum(
+                pool.map(correct, itertools.repeat(source), itertools.repeat(precision), KINDS, seeds), Counter()
+            )
+            print(
+                f"| {source} | {precision} | {counts['pass']} | {counts['inconclusive']} | {counts['fail'] + counts['error']} |",
+                flush=True,
+            )
         print("\n| Fault | Cases | Caught | Named |\n|---|---|---|---|")
         for cause in FAULTS:
             counts = sum(pool.map(faulty, itertools.repeat(cause), regimes.PRECISIONS, seeds), Counter())

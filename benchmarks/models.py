@@ -55,7 +55,9 @@ def main():
             model.save_pretrained(folder)
             EXPORT["use_erf_gelu"](model, blocks)
             result, seconds = timed_check(model, token_ids(GPT2, 128), Path(folder), layers=layers)
-        print(f"| {words} | {'yes' if layers else 'no'} | {seconds:.1f} | {result.status}: {result.message} |", flush=True)
+        print(
+            f"| {words} | {'yes' if layers else 'no'} | {seconds:.1f} | {result.status}: {result.message} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ def module(s):
     common["activation"] = ACTIVATIONS[s["activation"]]
 
     def stack(side):
-        norm = nn.LayerNorm(width, s["layer_norm_eps"], bias=s["bias"], device="meta") if kind == "transformer" else None
+        norm = (
+            nn.LayerNorm(width, s["layer_norm_eps"], bias=s["bias"], device="meta") if kind == "transformer" else None
+        )
         if side == "decoder":
             return nn.TransformerDecoder(nn.TransformerDecoderLayer(width, heads, **common), s["num_layers"], norm)
         layer = nn.TransformerEncoderLayer(width, heads, **common)
@@ -90,7 +92,9 @@ def outputs(arrays, s, dtype=torch.float32):
         cross = masks("memory_mask", "memory_key_padding_mask")
         rest = own[0], cross[0], own[1], cross[1]
         if "src" in tensors:
-            memory = call(model["encoder"], tensors["src"], *masks("src_mask", "src_key_padding_mask"), prefix="encoder.")
+            memory = call(
+                model["encoder"], tensors["src"], *masks("src_mask", "src_key_padding_mask"), prefix="encoder."
+            )
             y = call(model["decoder"], tensors["tgt"], memory, *rest, prefix="decoder.")
         else:
             y = call(model, tensors["tgt"], tensors["mem"], *rest)

@@ -39,7 +39,9 @@ def with_values(settings, seed):
     arrays = make_arrays(settings)
     for name, array in arrays.items():
         if array.dtype.kind == "f":
-            arrays[name] = round_to(np.array(_changed(regime, name, array, rng), np.float32, order="C"), settings["precision"])
+            arrays[name] = round_to(
+                np.array(_changed(regime, name, array, rng), np.float32, order="C"), settings["precision"]
+            )
     return Example(settings, arrays)
 
 

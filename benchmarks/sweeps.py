@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import variants
-
 from torch_parity.sweeps.drawing import draws
 from torch_parity.sweeps.space import make_space
 from torch_parity.sweeps.subjects import make_subject
@@ -60,7 +59,9 @@ def shapes(pool, program):
     features = {
         "unbatched": lambda s: s["batch"] == 0,
         "a length of 1": lambda s: 1 in (s["query_len"], s["key_len"]),
-        "B, H, D, L and S all different": lambda s: len({s[key] for key in MINIMUM if key in s}) == 5 and s["batch"] > 1,
+        "B, H, D, L and S all different": lambda s: (
+            len({s[key] for key in MINIMUM if key in s}) == 5 and s["batch"] > 1
+        ),
         "an odd head size": lambda s: s["head_dim"] % 2,
         "S within 1 of 8, 16, 32 or 64": lambda s: any(abs(s["key_len"] - edge) <= 1 for edge in (8, 16, 32, 64)),
         "S over 64": lambda s: s["key_len"] > 64,

@@ -106,7 +106,13 @@ FAULTS = {
     "tanh-for-erf": fault(ERF_GELU, "activate(Activation::gelu_tanh, x)", ENCODER, "activation", activation="gelu"),
     "norm-bias-dropped": fault("norm.bias[e]", "0.0f", ENCODER, "norm-affine-dropped"),
     "norm2-for-norm3": fault("layer.norm3", "layer.norm2", DECODER, "norms-swapped"),
-    "causal-cross-attention": fault("Tensor x = self_attention(config, layer, target", "cross.causal = config.causal;", DECODER, "causal", is_causal=True),
+    "causal-cross-attention": fault(
+        "Tensor x = self_attention(config, layer, target",
+        "cross.causal = config.causal;",
+        DECODER,
+        "causal",
+        is_causal=True,
+    ),
     # Each of these needs a particular shape.
     "vector-tail": fault(  # whole vectors of 4 only, once there is one
         SCORE,
@@ -117,9 +123,11 @@ FAULTS = {
     "batch-stride": fault(  # steps through the values by L rows a sample, not by S
         MIX_TERM,
         "scores[j] * v.data[((b * q.length + j) * v.width + d) % v.data.size()]",
-        smallest={"batch": 2, "query_len": 2},
+        smallest={"batch": 2, "key_len": 2},
     ),
-    "ninth-head": fault(MIX_TERM, f"(head == 8 ? scores[j] * v.row(b, j)[d - first] : {MIX_TERM})", smallest={"num_heads": 9}),
+    "ninth-head": fault(
+        MIX_TERM, f"(head == 8 ? scores[j] * v.row(b, j)[d - first] : {MIX_TERM})", smallest={"num_heads": 9}
+    ),
     "unwritten-row": fault(
         MERGE,
         "Tensor y = linear(config, weights.o, mixed);"
@@ -166,7 +174,9 @@ def build(folder: Path) -> Path:
     for name, (anchor, text) in every:
         so_far = replacements.get(anchor, anchor)
         is_statement = text.endswith((";", "}"))
-        replacements[anchor] = f'if (IS("{name}")) {{ {text} }} {so_far}' if is_statement else f'(IS("{name}") ? {text} : {so_far})'
+        replacements[anchor] = (
+            f'if (IS("{name}")) {{ {text} }} {so_far}' if is_statement else f'(IS("{name}") ? {text} : {so_far})'
+        )
     for number, anchor in enumerate(replacements):  # in two steps, since one edit's text may hold another's anchor
         source = source.replace(anchor, f"@{number}@")
     for number, text in enumerate(replacements.values()):

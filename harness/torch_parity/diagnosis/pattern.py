@@ -84,7 +84,8 @@ def _where(case: Case, comparison: Comparison) -> str:
             only.append(_ranges(name, np.flatnonzero(scores > 1) + shift))
             continue
         everywhere.append(name)
-        if (high := scores > 5 * np.median(scores[there])).any() and scores.max() > 10 * np.median(scores[there]):
+        high = scores > 5 * np.median(scores[there])
+        if np.square(scores[high]).sum() > 0.9 * np.square(scores).sum() and _clear_gap(scores[high], scores[~high]):
             mostly.append(_ranges(name, np.flatnonzero(high) + shift))
     if case.settings.kind == "mha" and output.name == "y" and "channel" in everywhere:
         if inside := inside_heads(case, comparison):
@@ -101,6 +102,10 @@ def _where(case: Case, comparison: Comparison) -> str:
 def _clear_cut(scores: Array) -> bool:
     """Whether right and wrong lie apart, and are not both ends of one spread around the limit."""
     return bool(np.median(scores[scores > 1]) > 4 * max(scores[scores <= 1].max(), 0.25))
+
+
+def _clear_gap(high: Array, low: Array) -> bool:
+    return bool(high.min() > 2 * low.max())
 
 
 def _listed(items: list[str]) -> str:

@@ -12,7 +12,8 @@ from ..verdict.judge import Comparison, judge, uses_allclose
 from .causes.rounding import narrower_types
 from .pattern import inside_heads
 
-FEWEST_ELEMENTS = 24
+FEWEST_TOKENS, FEWEST_CHANNELS = 6, 4
+LOWEST_RANK = 0.45  # the effective rank of the error, over that of independent noise
 LOWEST_SCORE = 0.01
 MOST_UNEVEN = 5  # the worst token or channel over the median one
 MOST_STRUCTURE = 0.4  # the share of the error's energy in an offset or a factor, beyond what chance puts there
@@ -40,11 +41,16 @@ def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:
     rows = np.broadcast_to(True if compared is None else compared, z.shape)[..., 0]
     z, error, exact = z[rows], error[rows], exact[rows]
     tokens, channels = z.shape
-    if z.size < FEWEST_ELEMENTS or comparison.score < LOWEST_SCORE:
+    if tokens < FEWEST_TOKENS or channels < FEWEST_CHANNELS or comparison.score < LOWEST_SCORE:
         return False
     for rms in token_rms(z), token_rms(z.T):
         if rms.max() > MOST_UNEVEN * np.median(rms) or np.mean(rms < np.median(rms) / 20) > 0.15:
             return False
+    # A few lost units, or one wrong head, span few directions.
+    energies = np.square(np.linalg.svd(z[:1024, :1024], compute_uv=False))
+    n, m = min(tokens, 1024), min(channels, 1024)
+    if energies.sum() ** 2 / np.square(energies).sum() < LOWEST_RANK * n * m / (n + m + 1):
+        return False
     offset = tokens * np.square(z.mean(0)).sum() / np.square(z).sum()
     level = channels * np.square(z.mean(1)).sum() / np.square(z).sum()
     factor = (np.square((error * exact).sum(1)) / np.square(exact).sum(1)).sum() / np.square(error).sum()

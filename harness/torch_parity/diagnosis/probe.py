@@ -122,5 +122,5 @@ class Probe:
         token = np.repeat(np.arange(len(token)), token)
         others = token != np.bincount(token, np.square(self.error)).argmax()
         if not others.any():
-            return trial.distance < self.distance / 100
+            return self.spread > 2 and trial.distance < self.distance / 100
         return _norm(residual[others]) < _norm(self.error[others]) / 2

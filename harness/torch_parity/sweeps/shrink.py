@@ -36,6 +36,9 @@ class _Shrinker:
             before = self.smallest
             for keys in moves:
                 yield from self._lower(keys)
+            choice = self.smallest.choice
+            if choice["query_len"] > choice.get("key_len", choice["query_len"]):  # of two equals, always give the same
+                self._fails({"query_len": choice["key_len"], "key_len": choice["query_len"]})
 
     def _lower(self, keys: tuple[str, ...]) -> Iterator[None]:
         current = self.smallest.choice[keys[0]]
@@ -47,7 +50,7 @@ class _Shrinker:
         passed = None
         for value in simpler:
             yield
-            if all(value in self._space.options[key] for key in keys) and self._fails(dict.fromkeys(keys, value)):
+            if self._fails(dict.fromkeys(keys, value)):
                 break
             passed = value
         # A long range lists only some of its values: bisect the gap below the one that fails.
@@ -65,7 +68,9 @@ class _Shrinker:
         if (key := tuple(choice.values())) in self._tried or len(self._tried) > MOST_ATTEMPTS:
             return False
         self._tried.add(key)
-        if self._space.allows(choice) and (outcome := self._run(choice)).failed:
+        space = self._space
+        inside = all(value in space.options[key] or value in space.ranges.get(key, ()) for key, value in change.items())
+        if inside and space.allows(choice) and (outcome := self._run(choice)).failed:
             self.smallest = outcome
             return True
         return False

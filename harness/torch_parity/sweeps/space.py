@@ -19,6 +19,7 @@ from ..errors import CaseError, did_you_mean
 
 Choice = dict[str, Any]  # one value for each key of `Space.options`
 
+SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
 MOST_OPERATIONS = 3e7  # in one example, unless the user's own limits force more
 MOST_WIDTH = 200
 LARGEST_DIMENSION = 2**16

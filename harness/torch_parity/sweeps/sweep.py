@@ -10,22 +10,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from ..checking import Options, check_folder
 from ..errors import CaseError
 from ..progress import track
-from ..report.text import describe_case
-from ..results import Diagnosis, Result, SweepFailure, SweepResult
-from .attempt import Attempt, attempt, case_folder
+from ..results import SweepFailure, SweepResult
+from .attempt import Attempt, attempt
 from .drawing import draws
+from .explain import explained
 from .shrink import shrink
-from .space import Space
+from .space import SHAPE, Space
 from .subjects import Command, Subject
 
 DRAWS_PER_EXAMPLE = 4  # at most, to make up for unsupported and inconclusive ones
-MORE_WITNESSES = 8
-_SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
 
 
 def run_sweep(
@@ -56,17 +52,17 @@ def run_sweep(
                 continue
             smallest = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
             path = _keep(smallest.folder, save, f"{space.kind}-{seed}")
-            result = _explained(smallest, outcome, attempts) if diagnose else smallest.result
+            result = explained(smallest, outcome, attempts) if diagnose else smallest.result
             assert result is not None
             if result.error and smallest.stderr:
                 result = replace(result, error=f"{result.error}\nIts last output:\n{smallest.stderr}")
-            shape = {key: smallest.settings[key] for key in (*_SHAPE, *_varied(space))}
+            shape = {key: smallest.settings[key] for key in (*SHAPE, *_varied(space))}
             failure = SweepFailure(
                 path, shape, replace(result, path=path), (*_replay(subject, smallest, path), rerun(seed))
             )
             break
 
-    keys = dict.fromkeys([*_SHAPE, *_varied(space), "precision"]) if passed else {}
+    keys = dict.fromkeys([*SHAPE, *_varied(space), "precision"]) if passed else {}
     names = [[output.name for output in one.result.outputs] for one in passed if one.result]
     return SweepResult(
         "fail" if failure else "pass" if 2 * len(passed) >= examples else "inconclusive",
@@ -113,33 +109,3 @@ def _keep(folder: str, save: str, name: str) -> str:
 def _replay(subject: Subject, smallest: Attempt, path: str) -> list[str]:
     again = [shlex.join(subject.command_line(path, smallest.settings))] if isinstance(subject, Command) else []
     return [*again, shlex.join(["parity", "check", path])]
-
-
-def _explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Result | None:
-    """In a tiny case many faults look alike, so causes are claimed only from the largest failure at hand."""
-    if smallest.result is None or smallest.result.error:
-        return smallest.result
-
-    def diagnosed(one: Attempt) -> Result:
-        return check_folder(case_folder(one.folder, one.settings), Options())
-
-    def telling(one: Attempt) -> tuple[Any, ...]:
-        sizes = [one.settings[key] for key in _SHAPE]
-        return one.settings["values"] != "large", sum(size > 2 for size in sizes), -sum(sizes)
-
-    # A subject that has begun to crash or hang is not run further.
-    later = itertools.takewhile(lambda one: not (one.result is not None and one.result.error), more)
-    failures = [one for one in (smallest, first, *itertools.islice(later, MORE_WITNESSES)) if one.failed]
-    witness = max((one for one in failures if one.result is not None and not one.result.error), key=telling)
-    result = diagnosed(smallest)
-    if witness is smallest:
-        return result
-    larger = diagnosed(witness)
-    where = f"a larger failing example ({describe_case(larger)})"
-    confirmed = {explanation.causes for explanation in result.explanations}
-    explanations = tuple(
-        one if one.causes in confirmed else replace(one, summary=f"{one.summary} That was found on {where}.")
-        for one in larger.explanations
-    )
-    pattern = "" if explanations else f"{result.diagnosis.pattern} In {where}: {larger.diagnosis.pattern}".strip()
-    return replace(result, diagnosis=Diagnosis(explanations, pattern, larger.diagnosis.not_tried))

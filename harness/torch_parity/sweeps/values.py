@@ -150,7 +150,8 @@ class _Maker:
             self.arrays[pairs_name] = self._mask(style, hidden, self._normal(1.5, queries, keys))
         if (style := self.s["key_padding_mask"]) != "none":
             shortest = max(1, keys - window + 1) if window else 1
-            lengths = np.resize(self._rng.permutation(np.arange(shortest, keys + 1)), self._samples)
+            lengths = self._rng.permutation(np.arange(shortest, keys + 1))
+            lengths = np.resize(np.roll(lengths, int(lengths[0] == keys)), self._samples)  # the first sample is padded
             hidden = np.arange(keys) >= lengths[:, None]
             hidden = hidden if self.s["batch"] else hidden[0]
             if self.kind in LANGUAGE_MODELS:
