@@ -1,4 +1,4 @@
-"""Verdicts on correct gradients from torch and JAX, and on three faulty backward passes: python benchmarks/gradients.py"""
+"""Verdicts on correct gradients from torch and JAX, and on three faults: python benchmarks/gradients.py"""
 
 import itertools
 import sys
@@ -85,10 +85,8 @@ def main(first_seed=0):
             counts = sum(
                 pool.map(correct, itertools.repeat(source), itertools.repeat(precision), KINDS, seeds), Counter()
             )
-            print(
-                f"| {source} | {precision} | {counts['pass']} | {counts['inconclusive']} | {counts['fail'] + counts['error']} |",
-                flush=True,
-            )
+            alarms = counts["fail"] + counts["error"]
+            print(f"| {source} | {precision} | {counts['pass']} | {counts['inconclusive']} | {alarms} |", flush=True)
         print("\n| Fault | Cases | Caught | Named |\n|---|---|---|---|")
         for cause in FAULTS:
             counts = sum(pool.map(faulty, itertools.repeat(cause), regimes.PRECISIONS, seeds), Counter())

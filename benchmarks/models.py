@@ -17,9 +17,10 @@ TEXT = (
     "A ferry leaves the north harbour at six, and the baker has her first loaves ready by then. Most passengers are "
     "nurses, welders and students, who sleep against the windows while gulls follow the wake. In winter the crossing "
     "takes forty minutes; in a storm it may take twice as long, or be cancelled altogether. The captain, who has made "
-    "the trip about nineteen thousand times, says that no two mornings are alike. She keeps a notebook of the currents, "
-    "the seals that she has seen, and the things that people leave behind: umbrellas, a violin, 312 gloves, and once a "
-    "wedding cake. Next year a bridge will open, and nobody on board knows yet whether the ferry will keep running."
+    "the trip about nineteen thousand times, says that no two mornings are alike. She keeps a notebook of the "
+    "currents, the seals that she has seen, and the things that people leave behind: umbrellas, a violin, 312 gloves, "
+    "and once a wedding cake. Next year a bridge will open, and nobody on board knows yet whether the ferry will "
+    "keep running."
 )
 
 

@@ -138,7 +138,8 @@ FAULTS = {
     ),
     "one-element": fault(
         MERGE,
-        "Tensor y = linear(config, weights.o, mixed); if (y.batch > 2 && y.length > 4) y.row(2, 4)[0] += 0.01f; return y;",
+        "Tensor y = linear(config, weights.o, mixed);"
+        "if (y.batch > 2 && y.length > 4) y.row(2, 4)[0] += 0.01f; return y;",
         smallest={"batch": 3, "query_len": 5},
     ),
     "sixty-four-keys": fault(MIX_TERM, "scores[j] * v.row(b, j % 64)[d]", smallest={"key_len": 65}),

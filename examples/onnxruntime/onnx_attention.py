@@ -10,7 +10,8 @@ import torch_parity
 GRAPH = """
 <ir_version: 10, opset_import: ["": 23]>
 attention (float[B,L,E] q, float[B,S,K] k, float[B,S,V] v,
-           float[E,E] wq, float[E] bq, float[K,E] wk, float[E] bk, float[V,E] wv, float[E] bv, float[E,E] wo, float[E] bo)
+           float[E,E] wq, float[E] bq, float[K,E] wk, float[E] bk,
+           float[V,E] wv, float[E] bv, float[E,E] wo, float[E] bo)
     => (float[B,L,E] y) {{
   q1 = MatMul(q, wq)  q2 = Add(q1, bq)
   k1 = MatMul(k, wk)  k2 = Add(k1, bk)

@@ -48,14 +48,16 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     undefined = undefined_rows(structure, masks, weights, settings)
     rows = compared_rows(undefined, masks["self_attn"], inputs)
     first = f"{structure.stack.layers[0].prefix}self_attn." if structure.stack.layers else ""
+    batch, queries = next(iter(inputs.values())).shape[:2]
     dims = Dimensions(
-        *next(iter(inputs.values())).shape[:2],
+        batch=batch,
+        queries=queries,
         keys=masks.get("cross_attn", masks["self_attn"]).keys,
         width=found.width,
         heads=settings.num_heads,
         head_dim=weights.shape(f"{first}w_q.weight")[0] // settings.num_heads,
         batched=batching.batched,
-    )  # type: ignore[misc]
+    )
 
     widths = {"y": found.output_width, "logits": found.vocabulary}
     shapes = OutputShapes(structure, settings, dims, batching, weights, widths)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ..errors import CaseError
@@ -16,7 +17,7 @@ class Folder(NamedTuple):
 
     path: str
     files: tuple[str, ...] = ()  # every visible file in it
-    stated: Stated = {}
+    stated: Stated = MappingProxyType({})
     error: str = ""
     title: str = ""  # what reports call it, if not its path
 

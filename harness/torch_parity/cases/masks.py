@@ -73,7 +73,7 @@ class Mask(NamedTuple):
         for start, stop in blocks(self.queries, self.planes * self.keys):
             bias = self.bias(start, stop)
             seen = np.ones((1, 1, 1, self.keys), bool) if bias is None else bias > HIDING_BIAS
-            rows = ~seen.any(-1) & (not has_spare_key)
+            rows = np.asarray(~seen.any(-1) & (not has_spare_key))
             if undefined_keys is not None:
                 rows = rows | (seen & undefined_keys[:, None, None]).any(-1)
             found.append(np.broadcast_to(rows.any(1), (len(rows), stop - start)))

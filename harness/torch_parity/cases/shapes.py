@@ -73,8 +73,8 @@ class ShapeCheck:
         kv_heads = keys // head_dim
         if keys % head_dim or heads % kv_heads or values % kv_heads:
             raise CaseError(
-                f"With num_heads = {heads}, a head has {head_dim} features, so the {keys} outputs of {prefix}w_k.weight "
-                f"and the {values} of {prefix}w_v.weight make no whole groups of heads. Check these three."
+                f"With num_heads = {heads}, a head has {head_dim} features, so the {keys} outputs of {prefix}w_k "
+                f"and the {values} of {prefix}w_v make no whole groups of heads. Check these three."
             )
         if self._settings.rope_base and head_dim % 2:
             raise CaseError(f"Rotary positions need an even head size, but num_heads = {heads} gives {head_dim}.")

@@ -74,7 +74,7 @@ def _infer_kind(weights: list[Placed], data: set[str]) -> str:
         return "transformer"
     modules = {name.part.partition(".")[0] for name in names}
     if not modules & {"linear1", "linear2", "norm1", "norm2", "cross_attn"}:
-        # Our own `self_attn.w_q` is part of a layer, whose other weights are then missing. Others wrap a lone attention.
+        # Our own `self_attn.w_q` is part of a layer whose other weights are missing. Others wrap a lone attention.
         in_layer = any(name.scheme == "canonical" and name.part.startswith("self_attn.") for name in names)
         if "q" in data or not in_layer:
             return "mha"

@@ -22,6 +22,12 @@ MOST_HEADS = 128
 MOST_STEPS = 6
 STARTS = 3
 Guess = dict[str, Any]
+# Settings without which a case may not be readable at all.
+_READINGS: dict[str, list[Any]] = {
+    "batch_first": [False],
+    "mask_true": ["ignore", "attend"],
+    "weight_layout": ["in_out", "out_in"],
+}
 
 
 class Conventions:
@@ -43,9 +49,8 @@ class Conventions:
 
     def starts(self) -> list[Guess]:
         """Guesses under which the case can be read at all, the nearest output first. Raises if there is none."""
-        options = {"batch_first": [False], "mask_true": ["ignore", "attend"], "weight_layout": ["in_out", "out_in"]}
         choices = [
-            [{}, *({key: value} for value in values if key not in self._stated)] for key, values in options.items()
+            [{}, *({key: value} for value in values if key not in self._stated)] for key, values in _READINGS.items()
         ]
         for parts in sorted(itertools.product(*choices), key=lambda parts: sum(map(len, parts))):
             base = {key: value for part in parts for key, value in part.items()}

@@ -70,6 +70,6 @@ def _maps(case: Case, sample: int) -> tuple[tuple[AttentionMaps, ...], str]:
         if own is None or own.values is None:
             maps.append(AttentionMaps(title, one_sample(computed[key], 0), None))
         else:
-            pair = (one_sample(values, own.first_row) for values in (own.select(computed), own.values))
-            maps.append(AttentionMaps(title, *pair, averaged=own.averaged))  # type: ignore[misc]
+            theirs, yours = (one_sample(values, own.first_row) for values in (own.select(computed), own.values))
+            maps.append(AttentionMaps(title, theirs, yours, own.averaged))
     return tuple(maps), note

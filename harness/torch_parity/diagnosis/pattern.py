@@ -78,13 +78,13 @@ def _where(case: Case, comparison: Comparison) -> str:
     for axis, name in enumerate(axis_names(case, output)):
         if not name or z.shape[axis] == 1:
             continue
-        scores, there = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0
+        scores, held = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0
         shift = output.first_row if name in ("position", "query") else 0
-        if 0 < (scores > 1).sum() < there.sum() and _clear_cut(scores[there]):
+        if 0 < (scores > 1).sum() < held.sum() and _clear_cut(scores[held]):
             only.append(_ranges(name, np.flatnonzero(scores > 1) + shift))
             continue
         everywhere.append(name)
-        high = scores > 5 * np.median(scores[there])
+        high = scores > 5 * np.median(scores[held])
         if np.square(scores[high]).sum() > 0.9 * np.square(scores).sum() and _clear_gap(scores[high], scores[~high]):
             mostly.append(_ranges(name, np.flatnonzero(high) + shift))
     if case.settings.kind == "mha" and output.name == "y" and "channel" in everywhere:
@@ -96,7 +96,8 @@ def _where(case: Case, comparison: Comparison) -> str:
     largest = f" The error is largest in {_listed(mostly)}." if mostly else ""
     if not only:
         return f"{output.name} is wrong{across}.{largest}"
-    return f"{output.name} is wrong only in {_listed(only)}{f', there{across}' if across else ''}; the rest is right.{largest}"
+    there = f", there{across}" if across else ""
+    return f"{output.name} is wrong only in {_listed(only)}{there}; the rest is right.{largest}"
 
 
 def _clear_cut(scores: Array) -> bool:

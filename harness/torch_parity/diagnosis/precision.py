@@ -1,6 +1,7 @@
 """Recognises an error that is nothing but rounding in a narrower type. Any small fault fits inside a wide enough
 tolerance, so the error must also be as large as that type's noise, and without structure."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +30,9 @@ def narrower_type(case: Case, failed: list[Comparison]) -> str | None:
         comparisons = judge(expectation)
         if all(one.status == "pass" for one in comparisons):
             names = {one.output.name for one in failed}
-            widest = max((one for one in comparisons if one.output.name in names), key=lambda one: np.size(one.z))
+            widest = max(
+                (one for one in comparisons if one.output.name in names), key=lambda one: math.prod(one.output.shape)
+            )
             return name if _is_noise(case, widest, expectation.exact[widest.output.name]) else None
     return None
 

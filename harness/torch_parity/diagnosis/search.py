@@ -16,7 +16,7 @@ from .causes.rounding import PRECISION
 from .fit import fit_variant
 from .probe import Fault, Probe, Trial
 
-# The work allowed, in the nanoseconds of `Case.work`: all that a small case can use, and a floor of runs for a large one.
+# The work allowed, in the nanoseconds of `Case.work`: all that a small case can use, and enough runs for a large one.
 QUICK_WORK, MOST_WORK, WANTED_RUNS = 1.2e9, 15e9, 400
 CLOSER = 0.6  # an explanation must bring the error down to this share
 NO_EFFECT = 0.05

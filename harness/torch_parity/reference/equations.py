@@ -52,7 +52,8 @@ def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Cont
 
     scale = score_scale(run, head_dim, context)
     ranges = list(blocks(q.shape[-2], k.numel() // head_dim))
-    mixed, kept = [], None if context.keep is None else []
+    mixed = []
+    kept: list[Tensor] | None = None if context.keep is None else []
     for start, stop in ranges:
         block = functools.partial(_attend_block, run, context.mask, start, scale, kept)
         rows = q[..., start:stop, :]

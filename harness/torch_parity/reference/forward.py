@@ -98,7 +98,7 @@ def _forward(
     if case.settings.kind == "mha":
         own = context(case.masks["self_attn"], 0, "attentions.0")
         values["y"] = run(backend.attention, run, x, *(others or (x, x)), own)
-        return values | {"attentions.0": weights for weights in own.keep or ()}
+        return values | {"attentions.0": own.keep[0]} if own.keep else values
 
     if "input_ids" in inputs:
         x = run(steps.load, run(steps.embed, run.required("embed.weight"), x, dtype))

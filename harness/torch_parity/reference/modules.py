@@ -43,7 +43,8 @@ class _Attention(nn.MultiheadAttention):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Any]:
         need_weights = self.context.keep is not None
         copies = len(query) * self.num_heads if mask.planes > 1 else 1
-        outputs, weights = [], []
+        outputs: list[Tensor] = []
+        weights: list[Any] = []
         for start, stop in blocks(mask.queries, copies * mask.keys):
             bias = steps.mask_bias(mask, start, stop, torch.float64)
             if bias is not None:
@@ -60,8 +61,8 @@ class _Attention(nn.MultiheadAttention):
         return _join(outputs, 1), _join(weights, 2) if need_weights else None
 
 
-def _join(tensors: list[Any], axis: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)  # type: ignore[no-any-return]
+def _join(tensors: list[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
 
 
 def _emptied(module: Module) -> Module:

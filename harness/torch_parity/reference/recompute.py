@@ -26,5 +26,5 @@ class _Recomputed(torch.autograd.Function):
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    result: Tensor = _Recomputed.apply(function, *inputs)
+    result: Tensor = _Recomputed.apply(function, *inputs)  # type: ignore[no-untyped-call]
     return result

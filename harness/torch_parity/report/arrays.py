@@ -36,7 +36,7 @@ def save(outputs: Mapping[str, Array], destination: str, case: str) -> str:
                 if suffix == ".npz":
                     np.savez(file, allow_pickle=False, **arrays)
                 else:
-                    np.save(file, *arrays.values())
+                    np.save(file, next(iter(arrays.values())))
     except OSError as error:
         raise CaseError(f"{destination} cannot be written: {error.strerror}.") from None
     inside = is_within(os.path.abspath(destination), os.path.abspath(case))

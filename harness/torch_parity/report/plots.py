@@ -44,7 +44,7 @@ def _picture(figure: Figure, title: str, caption: str, shown: bool = True) -> di
 
 
 def _pooled(matrix: Array) -> Array:
-    """At most MOST_CELLS a side. Each cell keeps the entry furthest from zero, so that one wrong element still shows."""
+    """At most MOST_CELLS a side. Each cell keeps the entry furthest from zero, so that one wrong element shows."""
     for axis in 0, 1:
         starts = np.arange(0, matrix.shape[axis], math.ceil(matrix.shape[axis] / MOST_CELLS))
         high, low = np.fmax.reduceat(matrix, starts, axis), np.fmin.reduceat(matrix, starts, axis)

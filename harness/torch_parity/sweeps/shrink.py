@@ -28,7 +28,7 @@ class _Shrinker:
 
     def steps(self) -> Iterator[None]:
         options = self._space.options
-        moves = [(key,) for key in (*_FIRST, *(key for key in options if key not in _FIRST)) if key in options]
+        moves: list[tuple[str, ...]] = [(key,) for key in dict.fromkeys([*_FIRST, *options]) if key in options]
         # Some faults need two sizes to stay equal.
         moves += [pair for pair in (("query_len", "key_len"), ("num_heads", "num_kv_heads")) if pair[1] in options]
         before = None

@@ -85,9 +85,9 @@ class Space:
         def possible(key: str) -> Iterable[Any]:
             return [choice[key]] if key in choice else self.options[key]
 
-        if "num_kv_heads" in self.options and "num_heads" in choice:
-            if all(choice["num_heads"] % count for count in possible("num_kv_heads")):
-                return False
+        grouped = "num_kv_heads" in self.options and "num_heads" in choice
+        if grouped and all(choice["num_heads"] % count for count in possible("num_kv_heads")):
+            return False
         if {**self.fixed, **choice}.get("causal_align") == "bottom_right" and "key_len" in self.options:
             return bool(min(possible("query_len")) <= max(possible("key_len")))
         return True

@@ -107,7 +107,7 @@ def spell(canonical: str, scheme: str) -> str:
 def recount(names: Iterable[str]) -> dict[str, str]:
     """{name: the same with its counted modules numbered from the start}. Flax's `dense_0` marks names that are."""
     words = {word for name in names for word in name.split(".")}
-    renumbered = {}
+    renumbered: dict[str, str] = {}
     for base in _every("counted"):
         if f"{base}_0" not in words:
             found = (word for word in words if re.fullmatch(rf"{base}(_[0-9]+)?", word))

@@ -65,8 +65,9 @@ def _interleaved(case: Case) -> Iterator[Variant]:
             module = next((module for module in _QKV if f"{module}." in name), None)
             parts = [step(lookup, name.replace(module, other)) for other in _QKV] if module else []
             if module is None or any(part is None for part in parts):
-                return step(lookup, name)  # type: ignore[no-any-return]
-            packed = torch.cat(parts).unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+                unchanged: Tensor | None = step(lookup, name)
+                return unchanged
+            packed: Tensor = torch.cat(parts).unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
             return packed.chunk(3)[_QKV.index(module)]
 
         return wrap
