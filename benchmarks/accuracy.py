@@ -41,10 +41,10 @@ RULES = {
 }
 
 
-def computed(program, example, *names):
+def computed(command, example):
     with tempfile.TemporaryDirectory() as folder:
         example.write(folder)
-        subprocess.run([*variants.command(program, *names), folder], check=True)
+        subprocess.run([*command, folder], check=True)
         return np.load(Path(folder) / "y.npy")
 
 
@@ -62,7 +62,8 @@ def verdicts(example, outputs):
 def correct(program, precision, kind, seed):
     counts = Counter()
     for example in regimes.examples(SHAPES_PER_KIND, seed, kind=kind, precision=precision):
-        for result, accepted in verdicts(example, [computed(program, example, name) for name in variants.CORRECT]):
+        outputs = [computed(variants.command(program, name), example) for name in variants.CORRECT]
+        for result, accepted in verdicts(example, outputs):
             counts.update(["cases", *(name for name in RULES if name not in accepted)])
             counts.update({"fail": ["torch-parity"], "pass": []}.get(result.status, [result.status]))
             if result.status in ("fail", "error"):
@@ -75,7 +76,7 @@ def faulty(program, precision, name, seed):
     counts, fault = Counter(), variants.FAULTS[name]
     drawn = regimes.examples(SHAPES_PER_FAULT, seed, kind=fault.kind, precision=precision, **dict(fault.options))
     for example, way in zip(drawn, itertools.cycle(["sequential", "eight-lanes", "double-sums"])):
-        y, clean = computed(program, example, way, name), computed(program, example, way)
+        y, clean = (computed(variants.command(program, *names), example) for names in ([way, name], [way]))
         effect = np.nan_to_num(abs(y - clean), nan=np.inf).max()
         if effect <= 2 * torch.finfo(getattr(torch, precision)).eps * abs(clean).max():
             continue

@@ -27,14 +27,14 @@ def correct(source, precision, kind, seed):
 
             compute = plain_jax.compiled(shape)
         for number in range(VALUES_PER_SHAPE):
-            settings, arrays = regimes.with_values(shape, shape["seed"] + number)
+            settings, arrays = regimes.with_values(shape, shape["seed"] + 3 * number)
             outputs = (
                 compute(arrays) if source == "JAX" else plain_torch.outputs(arrays, shape, getattr(torch, precision))
             )
             result = torch_parity.check(arrays | outputs, diagnose=False, **settings)
             counts[result.status] += 1
             if result.status in ("fail", "error"):
-                print(source, settings, result, sep="\n", file=sys.stderr)
+                print(source, regimes.regime_of(settings["seed"]), settings, result, sep="\n", file=sys.stderr)
     return counts
 
 

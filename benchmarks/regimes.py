@@ -32,9 +32,12 @@ def _changed(regime, name, array, rng):
 REGIMES = ("as in a sweep",) * 5 + ("std 0.02", "constant weights", "offset inputs", "outliers", "repeated tokens")
 
 
+def regime_of(seed):
+    return REGIMES[seed % len(REGIMES)]
+
+
 def with_values(settings, seed):
-    rng = np.random.default_rng(seed)
-    regime = REGIMES[rng.integers(len(REGIMES))]
+    rng, regime = np.random.default_rng(seed), regime_of(seed)
     settings = settings | {"seed": seed} | ({} if regime == REGIMES[0] else {"values": "normal"})
     arrays = make_arrays(settings)
     for name, array in arrays.items():

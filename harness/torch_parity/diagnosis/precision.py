@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..cases.case import Case
-from ..cases.precision import Array
+from ..cases.precision import Array, round_to
 from ..verdict.expectation import Expectation, token_rms
 from ..verdict.judge import Comparison, judge, uses_allclose
 from .causes.rounding import narrower_types
@@ -33,8 +33,16 @@ def narrower_type(case: Case, failed: list[Comparison]) -> str | None:
             widest = max(
                 (one for one in comparisons if one.output.name in names), key=lambda one: math.prod(one.output.shape)
             )
-            return name if _is_noise(case, widest, expectation.exact[widest.output.name]) else None
+            exact = expectation.exact[widest.output.name]
+            return name if _holds_only(name, widest.output.values) or _is_noise(case, widest, exact) else None
     return None
+
+
+def _holds_only(precision: str, values: Array | None) -> bool:
+    """An output whose every value fits the narrower type has been rounded to it."""
+    if values is None or len(np.unique(values)) < FEWEST_TOKENS:
+        return False
+    return np.array_equal(values, round_to(values, precision))
 
 
 def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:

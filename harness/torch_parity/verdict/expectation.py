@@ -69,6 +69,8 @@ class Expectation:
         floor = token_rms(sigma)
         if output.role == "weight gradient":  # its rows are no tokens: all sum over the same ones
             floor = np.maximum(floor, token_rms(sigma.reshape(-1)))
+        if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
+            floor = np.maximum(floor, tiny)
         sigma = np.maximum(np.maximum(sigma, floor), np.maximum(exact, tiny) * u)
         return np.asarray(sigma)
 

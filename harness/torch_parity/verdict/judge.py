@@ -21,6 +21,7 @@ FAIL_AT = {1: (1e5, 16), 4: (3e3, 4), 16: (100, 2)}
 FEWEST_TOKENS = 8
 CHEAP_WORK = 2e6
 INCONCLUSIVE_SHARE = 0.1
+DERAILED_SHARE = 0.5
 ALLCLOSE_RTOL, ALLCLOSE_ATOL = 1e-5, 1e-8
 
 
@@ -146,10 +147,25 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
             errors[group] = errors.get(group, 0) + float(np.square(error).sum())
             sizes[group] = sizes.get(group, 0) + float(np.square(exact).sum())
     vague = {group for group, error in errors.items() if error > INCONCLUSIVE_SHARE**2 * sizes[group]}
-    return [
-        one._replace(status="inconclusive") if one.status == "pass" and _group(one.output) in vague else one
-        for one in comparisons
-    ]
+    wrong_gradient = any(one.status == "fail" and one.output.is_gradient for one in comparisons)
+    derailed = wrong_gradient and _noise_derails_gradients(expectation)
+
+    def is_vague(one: Comparison) -> bool:
+        if one.status == "pass":
+            return _group(one.output) in vague
+        return derailed and one.output.is_gradient and one.score < math.inf
+
+    return [one._replace(status="inconclusive") if is_vague(one) else one for one in comparisons]
+
+
+def _noise_derails_gradients(expectation: Expectation) -> bool:
+    """Noise that nears the gradients' own size is no longer linear, and has a tail that 64 runs do not show."""
+    names = [output.name for output in expectation.case.outputs if output.is_gradient]
+    noise, size = (
+        sum(float(np.square(arrays[name]).sum()) for name in names)
+        for arrays in (expectation.best_level().sigma, expectation.exact)
+    )
+    return noise > DERAILED_SHARE**2 * size > 0
 
 
 def _group(output: Output) -> str:

@@ -30,6 +30,11 @@ def _is_repetitive(matrix: Tensor) -> bool:
     return pairs > 0 and bool(2 * (sample[:, 1:] == sample[:, :-1]).sum() >= pairs)
 
 
+def _backward_only(x: Tensor) -> Tensor:
+    """Zero, with the gradient of `x`."""
+    return x - x.detach()
+
+
 class Noise:
     """The source of a case's noise. Its generator is private and seeded, so a verdict never changes."""
 
@@ -42,6 +47,7 @@ class Noise:
         self._generator = torch.Generator("cpu").manual_seed(SEED)
         self._repetitive = case.upstream is not None and _is_repetitive(to_tensor(case.upstream[1], torch.float32))
         self._inspected: set[str] = set()
+        self._weighed: tuple[Tensor, Tensor] | None = None  # from the softmax to the mix that follows it
 
     def patches(self, runs: int) -> list[Patch]:
         """For `runs` independent runs at once, along a new first axis."""
@@ -87,7 +93,7 @@ class Noise:
             magnitude = magnitude.abs().clamp_min_(self._tiny)
         return self._moved(x, magnitude, math.hypot(self._u, extra))
 
-    def _backward(self, x: Tensor, terms: int = 0) -> Tensor:
+    def _backward(self, x: Tensor, terms: int) -> Tensor:
         """Jitter the gradient of `x`, which goes into sums of `terms` terms."""
         if x.requires_grad:
             x.register_hook(lambda gradient: gradient if gradient is None else self._jitter(gradient, self._sum(terms)))
@@ -107,7 +113,12 @@ class Noise:
 
     def _linear(self, step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         fan_out, fan_in = weight.shape
-        return self._rounded(step(x, weight, bias), self._sum(fan_in), max(fan_out, self._tokens))
+        if bias is not None and bias.requires_grad:
+            y = step(x, weight, None)
+            y = y + self._summed(bias, y)
+        else:
+            y = step(x, weight, bias)
+        return self._rounded(y, self._sum(fan_in), max(fan_out, self._tokens))
 
     def _frequencies(self, runs: int, step: Step, settings: Settings, head_dim: int) -> Tensor:
         """They are powers computed in float32 and, in a model that was cast as a whole, rounded to its type."""
@@ -131,17 +142,23 @@ class Noise:
         row_error = (highest * self._us + self._drift(scores.shape[-1])).clamp_max_(1)
         probabilities = exact * (row_error * self._normal(*row_error.shape)).exp_()
         if scores.requires_grad:
-            # The backward pass subtracts two nearly equal terms, g and sum(g * p), so its error follows g itself.
-            # This adds nothing going forward, and p * g times a rounding going back.
-            relative = self._normal(*scores.shape) * math.hypot(self._u, self._sum(self._head_dim))
-            relative = relative + (row_error + self._u) * self._normal(*row_error.shape)
-            probabilities = probabilities + (scores - scores.detach()) * (exact.detach() * relative)
+            self._weighed = _backward_only(scores) * exact.detach().clamp_min(self._tiny), row_error
         return self._rounded(probabilities)
 
     def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
         queries, keys = probabilities.shape[-2:]
         half_accumulator = self._u * math.sqrt(keys) / 2 if self._precision == "float16" else 0
-        return self._rounded(step(probabilities, v), self._drift(keys) + half_accumulator, max(queries, v.shape[-1]))
+        mixed: Tensor = step(probabilities, v)
+        if self._weighed is not None:
+            # The scores' gradient is p * (g @ v - g @ mixed), of two sums that are rounded apart and nearly cancel.
+            # So its error follows their terms, not their difference.
+            (p, row_error), self._weighed = self._weighed, None
+            rounding = math.hypot(self._u, self._sum(self._head_dim))
+            by_key = (p * self._normal(*p.shape)) @ (v.detach() * self._normal(*v.shape)) * rounding
+            row_error = row_error + rounding + self._u * (keys / 4 if self._repetitive else math.sqrt(keys) / 2)
+            by_row = p.sum(-1, keepdim=True) * mixed.detach() * self._normal(*mixed.shape) * row_error
+            mixed = mixed + by_key + by_row
+        return self._rounded(mixed, self._drift(keys) + half_accumulator, max(queries, v.shape[-1]))
 
     def _mean(self, step: Step, x: Tensor) -> Tensor:
         width = x.shape[-1]
@@ -152,13 +169,36 @@ class Noise:
         width = x.shape[-1]
         mean_square = x.detach().square().mean(-1, keepdim=True)
         moved = self._moved(step(centred, x), mean_square, 2 * self._sum(width + 4))
+        if x.requires_grad:  # the backward pass centres x by a mean that was rounded on its own
+            error = mean_square.sqrt() * self._normal(*moved.shape) * math.hypot(self._u, self._sum(width))
+            moved = moved + 2 * error * _backward_only(x.mean(-1, keepdim=True))
         return self._rounded(moved, 0, width).clamp_min(0)
 
     def _affine(self, step: Step, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return self._rounded(step(x, weight, bias), 0, max(x.shape[-1], self._tokens))
+        return self._rounded(step(x, self._summed(weight, x), self._summed(bias, x)), 0, max(x.shape[-1], self._tokens))
+
+    def _summed(self, parameter: Tensor | None, x: Tensor) -> Tensor | None:
+        """torch and XLA add up the gradient of a vector token by token in the precision itself, even in 16 bits."""
+        if parameter is None or not parameter.requires_grad:
+            return parameter
+        length = x.shape[-2]
+
+        def add_error(gradient: Tensor) -> Tensor:
+            terms = gradient.reshape(-1, gradient.shape[-1])
+            error = terms.cumsum(0).norm(dim=0) * self._u * 0.6  # each partial sum is rounded
+            if gradient.diff(dim=-2).norm() < self._u * length * gradient.norm():  # equal terms round the same way
+                error = error * math.sqrt(1 + length / 4)
+            return gradient + error * self._normal(len(error)) / len(terms)
+
+        by_token = parameter.expand_as(x)
+        by_token.register_hook(lambda gradient: gradient if gradient is None else add_error(gradient))
+        return by_token
 
     def _activate(self, step: Step, x: Tensor, activation: str) -> Tensor:
         activated: Tensor = step(x, activation)
         if activation != "relu":  # x * (1 + erf) / 2 cancels for negative x, down to a rounding of x / 2
             activated = self._moved(activated, x.clamp(-4, 0), self._u / 4)
+            if x.requires_grad:  # so does the 1 - tanh^2 in a slope, which a cubic then multiplies
+                size = x.detach().abs().clamp_max(4.5)
+                activated = self._moved(activated, _backward_only(x) * size * (1 + size.square() / 8), self._u / 3)
         return self._rounded(activated)

@@ -1,0 +1,35 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+import variants
+from torch_parity import cli
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def parity(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        return Finished(cli.main(list(map(str, arguments))), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cpp(tmp_path_factory):
+    """The command line of the C++ example, with the named faults or ways to do the arithmetic switched on."""
+    program = variants.build(tmp_path_factory.mktemp("variants"))
+    return lambda *names: variants.command(program, *names)

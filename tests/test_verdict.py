@@ -1,0 +1,123 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import accuracy
+import gradients
+import regimes
+import variants
+from helpers import Made, case, causes, drawn
+from torch_parity.cases.precision import round_to
+
+
+@pytest.mark.parametrize("precision", regimes.PRECISIONS)
+@pytest.mark.parametrize("way", variants.CORRECT)
+def test_correct_cpp_raises_no_alarm(cpp, way, precision):
+    for kind in "mha", "decoder_layer":
+        for example in regimes.examples(5, seed=len(way), kind=kind, precision=precision):
+            result = Made(*example).having({"y": accuracy.computed(cpp(way), example)}).check()
+            assert result.status in ("pass", "inconclusive"), result
+
+
+@pytest.mark.parametrize("precision", ["float64", *regimes.PRECISIONS])
+def test_correct_gradients_raise_no_alarm(precision):
+    for kind in "mha", "decoder_layer":
+        for example in regimes.examples(5, seed=3, kind=kind, precision=precision, gradients=True):
+            result = Made(*example).computed().check()
+            assert result.status in ("pass", "inconclusive"), result
+
+
+@pytest.mark.parametrize("cause", gradients.FAULTS)
+def test_a_faulty_backward_pass_is_caught_and_named(cause):
+    with gradients.planted(cause):
+        made = case("encoder_layer", gradients=True)
+    result = made.check()
+    assert (result.status, result.outputs[0].name, result.outputs[0].status) == ("fail", "y", "pass")
+    assert causes(result) == [(cause,)]
+
+
+def test_a_gradient_that_is_exactly_zero_passes_with_noise_but_not_with_an_error():
+    made = case(gradients=True)
+    assert 0 < abs(made.arrays["grad.w_k.bias"]).max() < 1e-5
+    assert made.check()
+    assert not made.having({"grad.w_k.bias": np.full(8, 1e-3, np.float32)}).check()
+
+
+@pytest.mark.parametrize(("precision", "step"), [("float64", 1e-11), ("float32", 1e-4), ("float16", 0.2)])
+def test_one_wrong_element_fails_and_is_located(precision, step):
+    made = case("encoder_layer", precision=precision, batch_first=False)
+    assert made.check()
+    made.arrays["y"][4, 1, 6] += step
+    result = made.check()
+    assert result.status == "fail"
+    assert "worst at [4, 1, 6]" in result.outputs[0].detail
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38])
+def test_a_broken_value_fails(value):
+    made = case()
+    made.arrays["y"][0, 0, 0] = value
+    assert made.check().status == "fail"
+    assert made.check(rtol=1e-2, atol=1e-2).status == "fail"
+
+
+@pytest.mark.parametrize("change", [lambda y: y[None], lambda y: y[0], lambda y: y.swapaxes(0, 1), np.ravel])
+def test_a_wrong_shape_fails_even_if_it_would_broadcast(change):
+    made = case(batch=1)
+    result = made.having({"y": change(made.arrays["y"])}).check()
+    assert result.status == "fail"
+    assert "expected [1, 5, 8]" in result.outputs[0].detail
+
+
+def test_the_noise_does_not_depend_on_the_output():
+    made = case()
+    scores = [made.having({"y": made.arrays["y"] + shift}).check(diagnose=False).score for shift in (1, 100)]
+    assert scores[1] / scores[0] == pytest.approx(100, rel=1e-4)
+
+
+def test_noise_as_large_as_the_output_is_inconclusive():
+    made = drawn(precision="bfloat16")
+    offset = np.full(8, 200, np.float32)
+    cancelling = {"w_v.bias": offset, "w_o.bias": round_to(-made.arrays["w_o.weight"] @ offset, "bfloat16")}
+    result = made.having(cancelling).computed().check()
+    assert result.status == "inconclusive"
+    assert not result
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "expected"),
+    [
+        (np.float32, np.float32, "float32"),
+        (np.float32, np.float64, "float32"),
+        (np.float64, np.float64, "float64"),
+        (np.float32, np.float16, "float16"),
+        (np.float32, ml_dtypes.bfloat16, "bfloat16"),
+    ],
+)
+def test_the_precision_is_inferred_from_the_types(inputs, output, expected):
+    made = case(precision="float64").stating(precision=None)
+    made = made.having({name: array.astype(output if name == "y" else inputs) for name, array in made.arrays.items()})
+    result = made.check()
+    assert (result.status, result.precision) == ("pass", expected)
+
+
+def test_tf32_operands_pass_only_when_declared(monkeypatch):
+    def linear(x, weight, bias, exact=torch.nn.functional.linear):
+        return exact(*(torch.tensor(round_to(t.detach().numpy(), "tf32")) for t in (x, weight)), bias)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", linear)
+        made = drawn("encoder_layer", query_len=12, head_dim=8).computed()
+    assert made.check(precision="tf32")
+    assert causes(made.check()) == [("precision",)]
+
+
+def test_stated_tolerances_are_plain_allclose():
+    made = case(precision="float64")
+    made.arrays["y"][0, 0, 0] += 1e-3
+    size = abs(made.arrays["y"][0, 0, 0])
+    assert made.check(atol=1.01e-3, rtol=0)
+    assert not made.check(atol=0.99e-3, rtol=0)
+    assert made.check(rtol=1.1e-3 / size)
+    assert not made.check(rtol=0.9e-3 / size)
