@@ -14,7 +14,6 @@ from multiprocessing import get_context
 from pathlib import Path
 
 HERE = Path(__file__).parent.absolute()
-ROUNDS = 5
 PYTHON = [sys.executable]
 PARITY = [str(Path(sys.executable).with_name("parity"))]
 # Neither side pays for the plugins that only this project's own tests need.
@@ -38,7 +37,7 @@ def make(recipe, *arguments, **options):
 
 def cases(root, title, recipe, size, **options):
     """Made in another process: a child's peak memory is never below that of its parent."""
-    folder = root / f"{title}-{size}"
+    folder = root / f"{title}-{size}" / "cases"
     if not folder.exists():
         folder.mkdir(parents=True)
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -46,7 +45,7 @@ def cases(root, title, recipe, size, **options):
     return folder
 
 
-def measure(folder, commands, status=0, rounds=ROUNDS):
+def measure(folder, commands, status=0, rounds=1):
     """For each command, the median of its seconds and of its peak MiB. They take turns."""
     environment = os.environ | {"CASES": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
     found = [[] for _ in commands]
@@ -83,11 +82,11 @@ def targets(root):
     works = [(f"{n:,} small encoder layers", cases(root, "classic", "classic", n), by_hand) for n in (1000, 10_000)]
     works += [("GPT-2, 48 tokens", gpt2, [*PYTHON, HERE / "baselines" / "gpt2.py", gpt2])]
     print("| Work | By hand | pytest | Command | Python |\n|---|---|---|---|---|")
-    for title, folder, baseline in works:
-        (base, memory), *ours = measure(folder, [baseline, *doors(folder).values()])
+    for (title, folder, baseline), rounds in zip(works, (7, 3, 5), strict=True):
+        (base, memory), *ours = measure(folder, [baseline, *doors(folder).values()], rounds=rounds)
         row(title, f"{base:.2f} s, {memory:.0f} MiB", *(f"{s:.2f} s ({s / base:.2f}), {m:.0f} MiB" for s, m in ours))
     folder = cases(root, "long", "long_layer", 8192)
-    found = measure(folder, list(doors(folder).values()), rounds=1)
+    found = measure(folder, list(doors(folder).values()))
     row("One layer, L=S=8,192, causal and padded", "", *(f"{s:.2f} s, {m:.0f} MiB" for s, m in found))
 
 
@@ -134,7 +133,7 @@ def features(root):
         seconds = {door: [] for door in ("pytest", "command", "Python")}
         for size in usual, 10 * usual:
             folder, lines, status = work(size)
-            for door, (taken, _) in zip(lines, measure(folder, list(lines.values()), status, rounds=1), strict=True):
+            for door, (taken, _) in zip(lines, measure(folder, list(lines.values()), status), strict=True):
                 seconds[door].append(f"{taken:.1f}")
         row(title, f"{usual} / {10 * usual:,}", *(" / ".join(both) for both in seconds.values()))
 

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import torch_parity
 from helpers import PARITY, ROOT, case, drawn, run
@@ -103,3 +104,12 @@ def test_a_check_imports_neither_sympy_nor_dynamo(tmp_path):
     modules = set(run(sys.executable, "-c", code, tmp_path, ROOT / "fixtures").split())
     assert "torch_parity.diagnosis.search" in modules
     assert not modules & {"sympy", "torch._dynamo", "hypothesis", "matplotlib"}
+
+
+@pytest.mark.parametrize("name", ["y.npy", "out.safetensors"])
+def test_bfloat16_is_read_in_a_fresh_process(tmp_path, name):
+    made = case(precision="bfloat16")
+    made.having({"y": None}).stating(precision=None).write(tmp_path)
+    y = made.arrays["y"]
+    np.save(tmp_path / name, y) if name == "y.npy" else save_file({"y": y}, tmp_path / name)
+    assert "(mha, bfloat16," in run(*PARITY, "check", "-v", tmp_path)

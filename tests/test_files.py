@@ -101,6 +101,18 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, damage):
     assert words in result.message
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_members_larger_than_the_first_read(tmp_path, save):
+    made = case(head_dim=100)
+    made._replace(arrays={}).write(tmp_path)
+    save(path := tmp_path / "all.npz", **made.arrays)
+    assert torch_parity.check(tmp_path).score == made.check().score
+    content = bytearray(path.read_bytes())
+    content[100_000] ^= 1
+    path.write_bytes(content)
+    assert '"w_q.weight" in all.npz is damaged' in torch_parity.check(tmp_path).error
+
+
 def test_an_archive_that_claims_more_than_it_holds(tmp_path):
     def content(y):
         whole, size = archive({"y.npy": npy(y)}), struct.pack("<I", len(npy(y)))

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     diagnose: bool = True
     pictured: tuple[str, ...] = ()  # the statuses for which to gather the arrays that a report draws
     owns_process: bool = False  # no code but ours runs in it
+    only_small: bool = False  # refuse a case that needs several threads, or much memory
 
 
 def import_torch(*, freeze: bool = False) -> None:
@@ -73,6 +74,8 @@ def _check(path: str, load: Callable[[], Case], options: Options, tokens: str | 
     try:
         with named_failures():
             case = load()
+            if options.only_small and not case.is_small:
+                raise CaseError("The case is not small.")
             import_torch(freeze=options.owns_process)
             from .examining import examine
 

@@ -3,13 +3,15 @@
 import shlex
 import sys
 from argparse import Namespace
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from .ahead import Ahead
 from .api import compute_reference, only_case
 from .cases.folders import find_cases
 from .cases.settings import Stated, parse_assignments, state
-from .checking import Options, check_folder, import_torch
+from .checking import Options, import_torch
 from .progress import say, track
 from .report import as_json, text
 from .results import EXIT_CODES, Result
@@ -33,13 +35,14 @@ def check(arguments: Namespace) -> int:
         painter = html.Painter(arguments.maps)
     results: list[Result] = []
     entries = []
-    for folder in track(folders, "checking"):
-        result = check_folder(folder, painter.asking(options) if painter else options)
-        if painter:
-            entries.append(painter.entry(result))
-        results.append(replace(result, evidence=None) if result.evidence else result)
-        if not arguments.json and (arguments.verbose or not result):
-            say(text.format_result(result, **_style(arguments)) + "\n")
+    with closing(Ahead(folders if arguments.owns_process else (), options)) as ahead:
+        for folder in track(folders, "checking"):
+            result = ahead.check(folder, painter.asking(options) if painter else options)
+            if painter:
+                entries.append(painter.entry(result))
+            results.append(replace(result, evidence=None) if result.evidence else result)
+            if not arguments.json and (arguments.verbose or not result):
+                say(text.format_result(result, **_style(arguments)) + "\n")
     print(as_json.cases_json(results) if arguments.json else text.format_summary(one.status for one in results))
     if painter:
         html.write_page(arguments.html, entries)

@@ -13,6 +13,7 @@ from .stored import Shape, Stored
 from .structure import Stack
 from .weights import View, Weights
 
+SMALL_WORK = 5e6
 Role = Literal["tokens", "attention", "input gradient", "weight gradient"]
 
 
@@ -94,6 +95,10 @@ class Case:
         share = max(self.layers, 1) / self.weights.layers
         forward = len(self.attention_prefixes) * per_attention + self.weights.size * share * (0.2 + rows / 60)
         return forward * (3 if self.wants_gradients else 1)
+
+    @property
+    def is_small(self) -> bool:
+        return self.work < SMALL_WORK
 
     @property
     def wants_gradients(self) -> bool:

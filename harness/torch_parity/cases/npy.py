@@ -3,7 +3,7 @@
 import functools
 import io
 import math
-import os
+import struct
 import tokenize
 import warnings
 import zipfile
@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import CaseError
-from .precision import HALF_TYPES, Array
+from .precision import Array, numpy_type
 from .stored import Origin, Shape, Stored, check_header, check_members
 
 MAGIC = b"\x93NUMPY"
 MAX_UNPACKED_BYTES = 16 * 2**30
 HEAD_BYTES = 2**16  # this much of each array is read at once: any header, and the whole of a small array
 DEFLATE_BEST_RATIO = 1032
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, OSError, RuntimeError, ValueError, OverflowError)
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it stands before each member, and ends in two lengths
 
 
 class _Header(NamedTuple):
@@ -33,28 +34,33 @@ class _Header(NamedTuple):
 
 
 def read_npy(path: str, label: str, head: bytes, size: int) -> list[Stored]:
-    def read_all() -> bytes:
-        with open(path, "rb") as file:
-            return file.read()
+    return [_array(Origin(label, ""), head, size, lambda: _span(path, head, 0, size))]
 
-    return [_array(Origin(label, ""), head, size, read_all)]
+
+def _span(path: str, head: bytes, start: int, count: int) -> bytes:
+    if start + count <= len(head):
+        return head[start : start + count]
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(count)
 
 
 def read_npz(path: str, label: str, head: bytes, size: int) -> list[Stored]:
     try:
-        archive = zipfile.ZipFile(io.BytesIO(head) if len(head) == size else path)
+        with zipfile.ZipFile(io.BytesIO(head) if len(head) == size else path) as archive:
+            listed = archive.infolist()
     except ZIP_ERRORS as error:
         raise CaseError(
             f"{label} is not a complete .npz archive ({error}). Export it again, and close it before the program ends."
         ) from None
     # Folders and dot files come from zipping by hand.
-    members = [info for info in archive.infolist() if os.path.basename(info.filename)[:1] not in ("", ".")]
+    members = [info for info in listed if info.filename.rpartition("/")[2][:1] not in ("", ".")]
     keys = [info.filename.removesuffix(".npy") for info in members]
-    if "data.pkl" in map(os.path.basename, keys):
+    if any(key.endswith("/data.pkl") for key in keys):
         raise CaseError(f"{label} was written by torch.save, and is never unpickled. Use numpy.savez or safetensors.")
     check_members(label, keys)
     _check_sizes(label, members, size)
-    return [_member(Origin(label, key), archive, info) for key, info in zip(keys, members, strict=True)]
+    return [_member(Origin(label, key), path, head, info) for key, info in zip(keys, members, strict=True)]
 
 
 def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
@@ -74,15 +80,25 @@ def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
         )
 
 
-def _member(origin: Origin, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Stored:
+def _member(origin: Origin, path: str, head: bytes, info: zipfile.ZipInfo) -> Stored:
+    """Read at its offset: opening a small member through `zipfile` takes longer than the forward pass that uses it."""
+
     def read(count: int = info.file_size) -> bytes:
         try:
-            with archive.open(info) as member:
-                return member.read(count)
+            name_and_extra = _LOCAL_HEADER.unpack(_span(path, head, info.header_offset, _LOCAL_HEADER.size))
+            start = info.header_offset + _LOCAL_HEADER.size + sum(name_and_extra)
+            if info.compress_type == zipfile.ZIP_STORED:
+                content = _span(path, head, start, count)
+            else:
+                packed = _span(path, head, start, min(info.compress_size, 2 * count + HEAD_BYTES))
+                content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, count or 1)
         except ZIP_ERRORS as error:
             raise CaseError(f"{origin} is damaged ({error}). Export it again.") from None
+        if count == info.file_size and zlib.crc32(content) != info.CRC:
+            raise CaseError(f"{origin} is damaged: its CRC is wrong, or it is encrypted. Export it again.")
+        return content
 
-    return _array(origin, read(HEAD_BYTES), info.file_size, read)
+    return _array(origin, read(min(HEAD_BYTES, info.file_size)), info.file_size, read)
 
 
 def _array(origin: Origin, head: bytes, size: int, read_all: Callable[[], bytes]) -> Stored:
@@ -118,6 +134,8 @@ def _parse_header(header: bytes) -> _Header:
     if major not in (1, 2, 3) or minor:
         raise ValueError(f"unknown format version {major}.{minor}")
     reader = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    if b"bfloat16" in header:
+        numpy_type("bfloat16")  # after which NumPy knows the name
     with warnings.catch_warnings(action="ignore"):
         shape, fortran_order, dtype = reader(file)
     if len(shape) > 32 or not all(0 <= length < 2**62 for length in shape):
@@ -125,7 +143,7 @@ def _parse_header(header: bytes) -> _Header:
     if dtype == "V2":  # how NumPy spells bfloat16 for MLX and JAX
         if b">V2" in header:
             raise ValueError("big-endian bfloat16 is not supported")
-        dtype = HALF_TYPES["bfloat16"]
+        dtype = numpy_type("bfloat16")
     name = "pickled Python" if dtype.hasobject else dtype.name
     shape = tuple(map(int, shape))
     return _Header(shape, "F" if fortran_order else "C", dtype, name, math.prod(shape) * dtype.itemsize)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +21,14 @@ FORMATS = {
     "float16": Format(2.0**-11, 2.0**-14),
     "bfloat16": Format(2.0**-8, 2.0**-126),
 }
-HALF_TYPES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # only now: it takes half as long as importing torch
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def round_to(values: Array, precision: str) -> Array:
@@ -31,4 +37,4 @@ def round_to(values: Array, precision: str) -> Array:
         significand, exponent = np.frexp(values)
         rounded: Array = np.ldexp(significand.astype(np.float16).astype(values.dtype), exponent)
         return rounded
-    return values.astype(HALF_TYPES.get(precision, precision)).astype(values.dtype)
+    return values.astype(numpy_type(precision)).astype(values.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CaseError
-from .precision import Array
+from .precision import Array, numpy_type
 from .stored import Origin, Stored, check_header, check_members
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
@@ -41,6 +41,7 @@ def read_safetensors(path: str, label: str, head: bytes, size: int) -> list[Stor
         code, shape = info.get_dtype(), tuple(info.get_shape())
         stored = Stored(Origin(label, key), shape, _TYPES.get(code, code), functools.partial(read, key))
         check_header(stored.origin, shape, stored.type, int(re.sub(r"\D", "", code) or 8) // 8)
+        numpy_type(stored.type)  # the library looks bfloat16 up by name
         arrays.append(stored)
     return arrays
 

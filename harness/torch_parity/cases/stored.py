@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import CaseError
-from .precision import FORMATS, HALF_TYPES, Array
+from .precision import FORMATS, Array, numpy_type
 
 MAX_ARRAY_BYTES = 16 * 2**30
 MAX_MEMBERS = 20_000
@@ -59,12 +59,12 @@ def check_members(file: str, keys: list[str]) -> None:
         raise CaseError(f'{file} holds "{twice}" twice. Delete the file and export it again, without appending.')
 
 
-def as_floats(stored: Stored, precision: str | None) -> Stored:
+def as_floats(stored: Stored, precision: str) -> Stored:
     """`stored` if it holds floating-point numbers. Writers without a 16-bit float type save its bits as uint16."""
     if stored.type in FORMATS:
         return stored
-    if stored.type == "uint16" and precision in HALF_TYPES:
-        half = HALF_TYPES[precision]
+    if stored.type == "uint16" and precision in ("float16", "bfloat16"):
+        half = numpy_type(precision)
         return stored._replace(type=precision, read=lambda: stored.read().astype(np.uint16).view(half))
     hint = ' If these are the bits of 16-bit floats, set precision = "bfloat16" or "float16".'
     raise CaseError(
@@ -105,6 +105,6 @@ def to_numpy(value: Any) -> Array:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
     if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")).endswith("bfloat16"):
-        return np.array(value.tolist(), HALF_TYPES["bfloat16"])  # neither torch nor MLX hands this type to NumPy
+        return np.array(value.tolist(), numpy_type("bfloat16"))  # neither torch nor MLX hands this type to NumPy
     array = np.asarray(value, order="C")
-    return array.view(HALF_TYPES["bfloat16"]) if array.dtype == "V2" else array
+    return array.view(numpy_type("bfloat16")) if array.dtype == "V2" else array

@@ -13,7 +13,7 @@ from ..cases.files import is_array_file
 from ..cases.folders import is_within
 from ..cases.settings import parse_assignments, state
 from ..errors import CaseError
-from .nodes import CaseItem, Checker, Suite
+from .nodes import Checker, Suite
 
 _CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt")
 
@@ -97,7 +97,7 @@ class CasesPlugin:
         return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._checker.owns_process = all(isinstance(item, CaseItem) for item in session.items)
+        self._checker.expect(session.items)
 
 
 def _names_below(folder: str) -> Generator[str, None, None]:

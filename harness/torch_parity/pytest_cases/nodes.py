@@ -1,5 +1,6 @@
 """A folder of cases and a single case, as pytest's nodes. A case's id is FOLDER::CASE."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -8,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..ahead import Ahead
 from ..cases.folders import Folder, find_cases, is_within
 from ..cases.settings import Stated
-from ..checking import Options, check_folder
+from ..checking import Options
 from ..report.text import format_result
 from ..results import Result
 
@@ -24,13 +26,26 @@ class Checker:
     def __init__(self, overrides: Stated, config: pytest.Config) -> None:
         self.overrides = overrides
         self.painter: Painter | None = None
-        self.owns_process = False
         self.seen: set[str] = set()
+        self._config = config
         self._options = Options(diagnose=not config.option.parity_no_diagnose)
+        self._upcoming: list[Folder] = []
+
+    def expect(self, items: list[pytest.Item]) -> None:
+        folders = [item.folder for item in items if isinstance(item, CaseItem)]
+        self._options = self._options._replace(owns_process=len(folders) == len(items))
+        # Another test may still export cases, and a worker of xdist does not know which are its own.
+        if self._options.owns_process and not hasattr(self._config, "workerinput"):
+            self._upcoming = folders
+
+    @functools.cached_property
+    def _ahead(self) -> Ahead:
+        ahead = Ahead(self._upcoming, self._options)
+        self._config.add_cleanup(ahead.close)
+        return ahead
 
     def check(self, folder: Folder) -> Result:
-        options = self._options._replace(owns_process=self.owns_process)
-        return check_folder(folder, self.painter.asking(options) if self.painter else options)
+        return self._ahead.check(folder, self.painter.asking(self._options) if self.painter else self._options)
 
 
 class Suite(pytest.Collector):
@@ -54,8 +69,8 @@ class Suite(pytest.Collector):
                 continue
             self._checker.seen.add(folder.path)
             name = folder.path[len(root) :].strip(os.sep).replace(os.sep, "/") or "."
-            title = folder.path.removeprefix(start + os.sep)
-            yield CaseItem.from_parent(self, name=name, folder=folder, title=title, checker=self._checker)
+            titled = folder._replace(title=folder.path.removeprefix(start + os.sep))
+            yield CaseItem.from_parent(self, name=name, folder=titled, checker=self._checker)
 
 
 class _NotPassed(AssertionError):
@@ -63,15 +78,15 @@ class _NotPassed(AssertionError):
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, folder: Folder, title: str, checker: Checker, **arguments: Any) -> None:
+    def __init__(self, *, folder: Folder, checker: Checker, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._folder, self._title, self._checker = folder._replace(title=title), title, checker
+        self.folder, self._checker = folder, checker
         self.add_marker(pytest.mark.parity)
-        self.extra_keyword_matches.add(title)
+        self.extra_keyword_matches.add(folder.title)
         self.entry: dict[str, Any] | None = None  # for the HTML report
 
     def runtest(self) -> None:
-        result = self._checker.check(self._folder)
+        result = self._checker.check(self.folder)
         self.user_properties.append(("parity_status", result.status))
         if result.score is not None:
             self.user_properties.append(("parity_score", round(result.score, 3) if result.score < math.inf else "inf"))
@@ -86,4 +101,4 @@ class CaseItem(pytest.Item):
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self._title
+        return self.path, 0, self.folder.title

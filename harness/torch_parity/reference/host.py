@@ -10,7 +10,6 @@ import torch
 
 from ..cases.case import Case
 
-SMALL_WORK = 5e6
 _lock = threading.RLock()  # the modules are shared, and so are the switches
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = [
     # oneDNN obeys a host's lower matmul precision, which would widen the noise.
@@ -26,11 +25,10 @@ _ONE_THREAD = (torch.get_num_threads, torch.set_num_threads, 1)
 @contextlib.contextmanager
 def isolated(case: Case) -> Iterator[None]:
     """A small case runs on one thread, which is faster than waking the others."""
-    small = case.work < SMALL_WORK
-    with _lock, np.errstate(all="ignore"), torch.inference_mode(False):
+    with _lock, np.errstate(all="ignore"), torch.inference_mode(not case.wants_gradients):
         changed = []
         try:
-            for get, set_, wanted in [*_SWITCHES, _ONE_THREAD] if small else _SWITCHES:
+            for get, set_, wanted in [*_SWITCHES, _ONE_THREAD] if case.is_small else _SWITCHES:
                 if (before := get()) != wanted:
                     changed.append((set_, before))
                     set_(wanted)
