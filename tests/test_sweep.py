@@ -146,6 +146,15 @@ def test_unsupported_shapes_are_counted_and_too_many_do_not_pass(cpp, parity):
     assert "Too few examples" in few.out
 
 
+@pytest.mark.parametrize("options", [{"self_attention": True}, {"vary": ["self_attention"]}])
+def test_self_attention_has_one_input(options):
+    def function(arrays, settings):
+        assert ("x" in arrays) == settings["self_attention"] == ("q" not in arrays)
+        return correct(dict.fromkeys("qkv", arrays.get("x")) | arrays, settings)
+
+    assert torch_parity.sweep(function, examples=20, seed=0, key_padding_mask="bool", **options).examples == 20
+
+
 def test_dimensions_can_be_restricted():
     result = torch_parity.sweep(
         correct, examples=30, seed=0, batch=2, vary={"head_dim": [8, 16], "key_len": range(3, 6)}

@@ -61,7 +61,7 @@ class Ahead:
                 pipe.send(check_folder(folder, options._replace(only_small=True)))
 
     def check(self, folder: Folder, options: Options) -> Result:
-        result = None
+        result: Result | None = None
         while self._pipes and self._received <= self._places.get(folder.path, -1):
             try:
                 result = self._pipes[self._received % len(self._pipes)].recv()

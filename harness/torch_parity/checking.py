@@ -38,6 +38,9 @@ def import_torch(*, freeze: bool = False) -> None:
 
             if freeze:
                 gc.freeze()
+            elif not gc.get_freeze_count():  # straight into the oldest generation, without three passes over them
+                gc.freeze()
+                gc.unfreeze()
         finally:
             if collecting:
                 gc.enable()

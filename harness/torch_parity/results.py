@@ -48,6 +48,7 @@ class AttentionMaps:
     reference: "Array"
     exported: "Array | None"
     averaged: bool = False  # over the heads
+    passed: bool = False
 
 
 @dataclass(frozen=True)

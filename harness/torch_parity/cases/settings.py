@@ -176,6 +176,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "kdim": _SIZE,
     "vdim": _SIZE,
     "bias": _flag,
+    "self_attention": _flag,
     "attn_mask": _choice(*MASK_STYLES),
     "key_padding_mask": _choice(*MASK_STYLES),
     "values": _choice(*VALUE_STYLES),

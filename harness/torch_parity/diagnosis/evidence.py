@@ -29,9 +29,9 @@ def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -
         at = np.unravel_index(np.nanargmax(size), size.shape)[:-2]
         names = ["", *axis_names(case, failed.output)]
         places = [f"{name} {index}" for name, index in zip(names[1:-2], at, strict=False) if name]
-        title = f"Error of {failed.output.name}" + (f", in its worst {', '.join(places)}" if places else "")
+        title = f"Error of {failed.output.name}" + (f" in {', '.join(places)}, where it is worst" if places else "")
         error, axes, sample = size[at], (names[-2], names[-1]), int(at[0]) if at else 0
-    maps, note = _maps(case, sample)
+    maps, note = _maps(case, sample, {one.output.name for one in comparisons if one.status != "pass"})
     try:
         tokens = read_text(tokens_file).replace("\r\n", "\n").removesuffix("\n").split("\n") if tokens_file else []
     except CaseError as problem:  # labels must not change a verdict
@@ -44,7 +44,7 @@ def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -
     return Evidence(title, error, axes, maps, tuple(tokens), note.strip())
 
 
-def _maps(case: Case, sample: int) -> tuple[tuple[AttentionMaps, ...], str]:
+def _maps(case: Case, sample: int, wrong: set[str]) -> tuple[tuple[AttentionMaps, ...], str]:
     mask = case.masks["self_attn"]
     room = min(MOST_LAYERS, MOST_PROBABILITIES // (case.dims.batch * case.dims.heads * mask.queries * mask.keys))
     places = {layer.place: f", layer {layer.number}" * (case.weights.layers > 1) for layer in case.stack.layers}
@@ -64,12 +64,11 @@ def _maps(case: Case, sample: int) -> tuple[tuple[AttentionMaps, ...], str]:
     for key, words in keys.items():
         own = next((output for output in case.outputs if output.keys == (key,) and output.values is not None), None)
         title = f"Self-attention{words}" if case.layers else "Attention"
-        title += f", sample {sample}" * case.dims.batched + f", first {MOST_HEADS} heads" * (
-            case.dims.heads > MOST_HEADS
-        )
+        title += f", sample {sample}" * case.dims.batched
+        title += f", first {MOST_HEADS} heads" * (case.dims.heads > MOST_HEADS)
         if own is None or own.values is None:
             maps.append(AttentionMaps(title, one_sample(computed[key], 0), None))
         else:
             theirs, yours = (one_sample(values, own.first_row) for values in (own.select(computed), own.values))
-            maps.append(AttentionMaps(title, theirs, yours, own.averaged))
+            maps.append(AttentionMaps(title, theirs, yours, own.averaged, own.name not in wrong))
     return tuple(maps), note

@@ -52,15 +52,21 @@ def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Cont
 
     scale = score_scale(run, head_dim, context)
     ranges = list(blocks(q.shape[-2], k.numel() // head_dim))
-    mixed = []
     kept: list[Tensor] | None = None if context.keep is None else []
-    for start, stop in ranges:
+
+    def attend(start: int, stop: int) -> Tensor:
         block = functools.partial(_attend_block, run, context.mask, start, scale, kept)
         rows = q[..., start:stop, :]
-        mixed.append(recomputed(block, rows, k, v) if len(ranges) > 1 and kept is None else block(rows, k, v))
+        return recomputed(block, rows, k, v) if len(ranges) > 1 and kept is None else block(rows, k, v)
+
+    mixed = attend(*ranges[0])
+    if len(ranges) > 1:  # filled in place: small results between large temporaries would fragment the heap
+        mixed = functional.pad(mixed, (0, 0, 0, q.shape[-2] - mixed.shape[-2]))
+        for start, stop in ranges[1:]:
+            mixed[..., start:stop, :] = attend(start, stop)
     if context.keep is not None and kept:
         context.keep.append(torch.cat(kept, -2))
-    return project(run, "w_o", run(steps.merge_heads, mixed[0] if len(mixed) == 1 else torch.cat(mixed, -2)))
+    return project(run, "w_o", run(steps.merge_heads, mixed))
 
 
 def score_scale(run: Run, head_dim: int, context: Context) -> float:

@@ -80,6 +80,7 @@ def _by_layer(result: Result) -> dict[str, Any] | None:
     axes.set_xticks(places, [str(place - 1) if place else "input" for place in places], fontsize=8)
     axes.set(yscale="log", ylim=(0.01, max(3, scores.max() * 4)), xlabel="layer", ylabel="error / rounding noise")
     caption = "Each layer is fed your own input to it, so an error shows only where it arises. Above the line fails."
+    caption += " A passing bar may stand near it: the noise is measured only as closely as the verdict needs."
     return _picture(figure, "Error by layer", caption)
 
 
@@ -108,6 +109,7 @@ def _attention(maps: AttentionMaps, tokens: tuple[str, ...], shown: bool) -> dic
     if maps.exported is not None:
         difference = maps.exported - maps.reference
         reach = float(np.max(np.abs(difference), where=np.isfinite(difference), initial=0)) or 1.0
+        reach = max(reach, 0.1) if maps.passed else reach  # so that rounding does not look like a fault
         panels["yours"] = maps.exported, *weights
         panels["yours - torch"] = (
             difference,
@@ -140,9 +142,12 @@ def _attention(maps: AttentionMaps, tokens: tuple[str, ...], shown: bool) -> dic
                 _ticks(axes.xaxis, keys, tokens if len(tokens) == keys else (), upright=True)
         box = grid[row, -1].get_position(figure)
         bar = figure.add_axes((box.x1 + 0.12 / width, box.y0, 0.12 / width, box.height))
-        figure.colorbar(image, bar).set_label("difference" if " - " in name else "probability", fontsize=8)
+        figure.colorbar(image, bar, format="%.2g").set_label(
+            "difference" if " - " in name else "probability", fontsize=8
+        )
         bar.tick_params(labelsize=7)
     caption = "Each row is a query, and shows how much it attends to each key. Grey is left out or not finite."
+    caption += " Yours match torch's within rounding noise." * maps.passed
     if maps.exported is None:
         caption += " These are torch's: export attn_weights or attentions.N to see yours beside them."
     return _picture(figure, maps.title, caption, shown)

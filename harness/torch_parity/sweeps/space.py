@@ -41,6 +41,7 @@ _FEATURES: dict[str, Sequence[Any]] = {
     "kdim": range(1, 34),
     "vdim": range(1, 34),
     "bias": (True, False),
+    "self_attention": (False, True),
     "batch_first": (True, False),
     "is_causal": (False, True),
     "causal_align": ("top_left", "bottom_right"),
@@ -77,6 +78,8 @@ class Space:
         implied = {"key_len": chosen["query_len"], "embed_dim": width, "dim_feedforward": 0, "num_layers": 1}
         if self.kind == "mha":
             implied |= {"kdim": width, "vdim": width}
+        if chosen.get("self_attention") and self.kind == "mha":
+            chosen |= {key: implied[key] for key in ("key_len", "kdim", "vdim")}
         return {"kind": self.kind} | chosen | {key: value for key, value in implied.items() if key not in chosen}
 
     def allows(self, choice: Choice) -> bool:
@@ -187,6 +190,10 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
         options["head_dim"] = [size for size in options["head_dim"] if size % 2 == 0]
         if not options["head_dim"]:
             raise CaseError(f"{source}: rotary positions need an even head_dim.")
+    if given.get("self_attention") and kind == "mha":
+        if "key_len" in fixed or "key_len" in wanted:
+            raise CaseError(f"{source}: in self-attention key_len equals query_len. Set or vary that.")
+        del options["key_len"]
     order = [*(key for key in options if key not in _DIMENSIONS), *(key for key in _DIMENSIONS if key in options)]
     ranges = {key: span for key, span in wanted.items() if isinstance(span, range) and key != "head_dim"}
     space = Space(kind, stated | given, {key: options[key] for key in order if _applies(key, kind)}, ranges)

@@ -119,7 +119,7 @@ class _Maker:
         if self.kind in LANGUAGE_MODELS:
             self._sequence("input_ids", self._rng.integers(self.s["vocab_size"], size=(self._samples, queries)))
             inputs = {}
-        elif self.kind == "mha":
+        elif self.kind == "mha" and not self.s.get("self_attention"):
             inputs = {"q": (queries, self.width), "k": (keys, self.s["kdim"]), "v": (keys, self.s["vdim"])}
         elif self.kind in DECODERS:
             inputs = {"tgt": (queries, self.width), "src" if self.kind == "transformer" else "mem": (keys, self.width)}

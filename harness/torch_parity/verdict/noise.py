@@ -20,6 +20,7 @@ from ..reference.tensors import to_tensor
 
 LOWEST_SCORE = -1e30  # stands for -inf, which cannot be jittered
 SEED = 20_270_102
+POOLED = 2**20
 
 
 def _is_repetitive(matrix: Tensor) -> bool:
@@ -45,6 +46,7 @@ class Noise:
         self._tokens = case.dims.batch * max(case.dims.queries, case.dims.keys)
         self._head_dim = case.dims.head_dim
         self._generator = torch.Generator("cpu").manual_seed(SEED)
+        self._pool = self._draw((0,))
         self._repetitive = case.upstream is not None and _is_repetitive(to_tensor(case.upstream[1], torch.float32))
         self._inspected: set[str] = set()
         self._weighed: tuple[Tensor, Tensor] | None = None  # from the softmax to the mix that follows it
@@ -76,6 +78,15 @@ class Noise:
         ]
 
     def _normal(self, *shape: int) -> Tensor:
+        """Drawing is half the cost of a long sequence, so large tensors are cut from one pool, at random offsets."""
+        if (count := math.prod(shape)) < POOLED:
+            return self._draw(shape)
+        if len(self._pool) < count + POOLED:
+            self._pool = self._draw((count + POOLED,))
+        start = int(torch.randint(len(self._pool) - count, (), generator=self._generator, device="cpu"))
+        return self._pool[start : start + count].view(shape)
+
+    def _draw(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
     def _drift(self, terms: int) -> float:
@@ -185,7 +196,7 @@ class Noise:
 
         def add_error(gradient: Tensor) -> Tensor:
             terms = gradient.reshape(-1, gradient.shape[-1])
-            error = terms.cumsum(0).norm(dim=0) * self._u * 0.6  # each partial sum is rounded
+            error: Tensor = terms.cumsum(0).norm(dim=0) * self._u * 0.6  # each partial sum is rounded
             if gradient.diff(dim=-2).norm() < self._u * length * gradient.norm():  # equal terms round the same way
                 error = error * math.sqrt(1 + length / 4)
             return gradient + error * self._normal(len(error)) / len(terms)
