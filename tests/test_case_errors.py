@@ -12,6 +12,8 @@ BAD_ARRAYS = {
     "of another kind": ({"tgt": ONES}, "nothing uses"),
     "twice by case": ({"W_Q.Bias": ONES}, "comes twice"),
     "twice by packing": ({"in_proj_bias": np.ones(24, np.float32)}, "comes twice"),
+    "left from an earlier export": ({"x": random(3, 5, 8), "k": None, "v": None}, '"q", which nothing uses'),
+    "misnamed output": ({"y": None, "out": ONES}, 'no output, "y"'),
     "no output": ({"y": None}, "no output"),
     "no weight": ({"w_v.weight": None}, 'no "w_v.weight"'),
     "no input": ({"v": None}, 'no "v"'),

@@ -87,6 +87,11 @@ def test_causes_that_the_data_cannot_tell_apart_are_all_listed():
     assert set(causes(made.check())) == {("causal",), ("keys-truncated",)}
 
 
+def test_a_lost_attention_on_one_token_is_not_blamed_on_the_mask():
+    made = drawn(query_len=1, key_len=1, batch=0, is_causal=True)
+    assert causes(made.having({"y": made.arrays["w_o.bias"][None]}).check()) == []
+
+
 def test_a_narrower_type_is_named_last():
     made = drawn("encoder_layer", precision="bfloat16", query_len=12, head_dim=8).computed()
     assert causes(made.having({"y": made.arrays["y"].astype(np.float32)}).check(precision="float32")) == [

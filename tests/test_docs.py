@@ -43,7 +43,7 @@ def test_the_readme_s_export(tmp_path):
         #include "transformer.h"
         int main() {
           int B = 2, L = 3, S = 5, E = 8, H = 2, n = 0;
-          auto some = [&](int size) { std::vector<float> v(size); for (float& x : v) ++n, x = std::sin(n * n); return v; };
+          auto some = [&](int m) { std::vector<float> v(m); for (float& x : v) ++n, x = std::sin(n * n); return v; };
           auto wq = some(E * E), wk = some(E * E), wv = some(E * E), wo = some(E * E);
           auto bq = some(E), bk = some(E), bv = some(E), bo = some(E);
           auto q = some(B * L * E), k = some(B * S * E), v = some(B * S * E);

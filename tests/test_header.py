@@ -32,6 +32,7 @@ int main(int argc, char** argv) {
       copy<double>(c, name, "out.npz/wide");
       copy<float>(c, name, "out.npz/narrow");
     }
+    if (mode == "fresh") parity::Case::fresh(argv[1]).write(name, std::vector<float>(1), {1});
     if (mode == "read") c.read(name);
     if (mode == "integers") c.read<int>(name);
     if (mode == "short") c.write(name, std::vector<float>(5), {2, 3});
@@ -124,6 +125,15 @@ def test_settings_are_read_and_changed_in_place(program, tmp_path):
         "layer_norm_eps": 1e-12,
         "names": {"x": "input"},
     }
+
+
+def test_a_fresh_case_loses_only_an_earlier_export(program, tmp_path):
+    for name in "x.npy", "w.npz", "parity.toml", "notes.txt":
+        (tmp_path / name).write_text("earlier")
+    program(tmp_path, "fresh", "y.npy")
+    assert "The folder holds notes.txt y.npy" in program(tmp_path, "read", "x")
+    program(tmp_path / "absent", "read", "x")
+    assert not (tmp_path / "absent").exists()
 
 
 def test_mistakes_throw_with_the_name(program, tmp_path):

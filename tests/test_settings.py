@@ -33,6 +33,7 @@ def test_ordinary_oddities(tmp_path, content):
         (b"num_heads = 2\nnorm_first = True", "`norm_first = True`"),
         (b"num_heads = 2\nlayer_norm_eps = 1e-5f", "numbers like 1e-5"),
         (b"num_heads = 2\nlayer_norm_eps = nan", "must be a number"),
+        ("num_heads\u00a0= 2\n".encode(), "`num_heads\\xa0= 2`"),
         (b"num_heads = 2.5", "whole number"),
         (b"num_heads = true", "whole number"),
         (b"num_heads = 2\nnormfirst = true", 'Did you mean "norm_first"'),

@@ -61,6 +61,13 @@ def test_a_shape_fault_shrinks_to_its_minimum(cpp, parity, name):
     assert torch_parity.check(failure["path"]).status == "fail"
 
 
+def test_a_failure_says_what_passes_and_offers_no_setting_that_depends_on_the_shape(cpp, parity):
+    out = parity("sweep", "--seed=1", "--", *cpp("scale-by-width")).out
+    assert "divided by sqrt(E)" in out
+    assert "set scale" not in out
+    assert "It passes with key_len=32." in parity("sweep", "--seed=1", "--", *cpp("tile-edge")).out
+
+
 def test_a_failure_is_named_saved_and_replayed(cpp, parity):
     first = parity("sweep", "--json", "--", *cpp("no-scale")).json
     failure = first["failure"]
@@ -169,6 +176,7 @@ def test_dimensions_can_be_restricted():
         ("--vary=key_len=9..3", "at least one value"),
         ("--vary=key_len=1..99999999999", "must be from 1 to"),
         ("--set=embed_dim=8", "num_heads times head_dim"),
+        ("--set=num_heads=2,4", "use --vary"),
         ("--examples=0", "at least one example"),
         ("--kind=attention", '"mha"'),
     ],

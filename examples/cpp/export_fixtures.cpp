@@ -22,7 +22,7 @@ struct Spec {
 // Draws each array, writes it, and hands it to the model.
 class Export {
  public:
-  Export(const std::filesystem::path& root, const Spec& spec) : spec_(spec), case_(root / spec.name) {
+  Export(const std::filesystem::path& root, const Spec& spec) : spec_(spec), case_(parity::Case::fresh(root / spec.name)) {
     const char* activations[] = {"relu", "gelu", "gelu_tanh", "gelu_quick", "silu"};
     case_.set("num_heads", spec.config.heads);
     if (spec.config.causal) case_.set("is_causal", true);

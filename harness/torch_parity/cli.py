@@ -77,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str], *, owns_process: bool = False) -> int:
     parser = _parser()
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. A setting is given as --set KEY=VALUE.")
     arguments.argv, arguments.owns_process = argv, owns_process
     if arguments.include_dir:
         print(include_dir())

@@ -46,6 +46,7 @@ def check(arguments: Namespace) -> int:
     print(as_json.cases_json(results) if arguments.json else text.format_summary(one.status for one in results))
     if painter:
         html.write_page(arguments.html, entries)
+        print(f"report: {text.printable(arguments.html)}", file=sys.stderr)
     return max(EXIT_CODES[result.status] for result in results)
 
 

@@ -29,7 +29,7 @@ class OutputResult:
 class Explanation:
     causes: tuple[str, ...]
     summary: str
-    fix: str
+    fix: str  # in the code
     settings: Mapping[str, Any] = field(default_factory=dict)  # under which the output would be right
 
 
@@ -114,6 +114,7 @@ class SweepFailure:
     shape: Mapping[str, Any]
     result: Result
     replay: tuple[str, ...]  # commands
+    passes_with: Mapping[str, Any]  # the nearest simpler value of each key, if that change alone makes it pass
 
 
 @dataclass(frozen=True)

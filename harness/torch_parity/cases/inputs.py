@@ -36,7 +36,7 @@ class Batching(NamedTuple):
 def input_names(kind: str, data: Mapping[str, Stored]) -> tuple[str, ...]:
     """The queries' side comes first."""
     if kind == "mha":
-        return ("x",) if "x" in data and "q" not in data else ("q", "k", "v")
+        return ("x",) if "x" in data and not data.keys() >= set("qkv") else ("q", "k", "v")
     if kind in LANGUAGE_MODELS and "x" not in data:
         return ("input_ids",)
     return ("tgt", "src") if kind == "transformer" else ("tgt", "mem") if kind in DECODERS else ("x",)

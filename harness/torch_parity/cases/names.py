@@ -87,18 +87,20 @@ def suggest(item: Unknown) -> str | None:
     marker = GRADIENT if item.spelling.startswith(GRADIENT) else ""
     for spelling in dict.fromkeys([item.spelling, _spellings(item.origin)[-1]]):
         bare = spelling.removeprefix(GRADIENT)
-        if match := nearest(bare, similar_names(bare)):
+        if match := nearest(bare, similar_names(bare), cutoff=0.75):
             return marker + match
     return None
 
 
-def unknown_error(unknown: list[Unknown]) -> CaseError:
+def unknown_error(unknown: list[Unknown], placed: list[Placed]) -> CaseError:
     first = unknown[0]
     renamed = first.spelling not in _spellings(first.origin)
     said = f'[names] calls {first.origin} "{first.spelling}"' if renamed else f'{first.origin} is "{first.spelling}"'
     suggestion = f' Did you mean "{known}"?' if (known := suggest(first)) else ""
+    if not known and not any(item.name.part in ("y", "logits") for item in placed):
+        suggestion = ' The case also has no output, "y".'
     others = f" {len(unknown) - 1} more arrays are unknown too; `parity init` lists them." if len(unknown) > 1 else ""
     return CaseError(
         f"{said}, which nothing uses.{suggestion} "
-        f"Map it under [names] in parity.toml or, to skip it, add it to `ignore`.{others}"
+        f"Rename it, map it under [names] in parity.toml or, to skip it, add it to `ignore`.{others}"
     )

@@ -40,7 +40,7 @@ class Structure(NamedTuple):
 def find_structure(origins: tuple[Origin, ...], renames: Renames, ignore: tuple[str, ...], kind: str) -> Structure:
     placed, unknown = place(origins, renames, ignore)
     if unknown:
-        raise unknown_error(unknown)
+        raise unknown_error(unknown, placed)
     weights = [item for item in placed if item.name.scheme and not item.gradient]
     if not weights:
         raise CaseError("The case has no weights. Export them beside the inputs, or name their file under `include`.")

@@ -35,7 +35,10 @@ def read_settings(folder: str) -> Stated:
 def _quote_line(text: str, message: str) -> str:
     where = re.search(r"at line (\d+)", message)
     lines = text.split("\n")
-    return f" The line is `{lines[int(where[1]) - 1].strip()[:80]}`." if where and int(where[1]) <= len(lines) else ""
+    if not where or int(where[1]) > len(lines):
+        return ""
+    escaped = lines[int(where[1]) - 1].strip(" \r")[:80].encode("ascii", "backslashreplace").decode()
+    return f" The line is `{escaped}`."  # a pasted no-break space or curly quote shows as its code
 
 
 def toml_line(key: str, value: Any) -> str:

@@ -94,9 +94,7 @@ def _coverage(cause: Cause, tally: _Tally) -> CauseCoverage:
             remedy = "use weights near 1/sqrt(fan-in), and inputs and biases near 1"
             remedy += ", or add a float32 case" * (precision not in ("float32", "float64"))
         else:
-            reason, remedy = (
-                "it changes no output of these cases",
-                "use random values everywhere, and sizes that all differ",
-            )
+            reason = "it changes no output of these cases"
+            remedy = "use random values everywhere, and make batch, lengths, head count and head size all differ"
         spots.append(BlindSpot(name, reason, remedy))
     return CauseCoverage(cause.id, tuple(dict.fromkeys(tally.caught.values())), tuple(spots))

@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ..cases.case import Case
 from ..cases.parts import first_tokens
-from ..cases.toml_file import toml_line
 from ..results import Diagnosis, Explanation
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge
@@ -44,13 +42,14 @@ def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnos
     if (search := prepare_search(expectation, comparisons, settings_only=False)) is None:
         return Diagnosis(pattern=pattern)
     if found := search.run():
-        return Diagnosis(_explanations(found), pattern)
+        return Diagnosis(_explanations(search.whole, found), pattern)
     case, probe = search.whole, search.probe
     failed = [one for one in failed if any(one.output is output for output in case.outputs)]
     structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
     if not structured and not math.isinf(first.score) and (name := narrower_type(case, failed)):
         what = f"values are rounded to {name}{' or tf32' if name == 'float16' else ''} along the way"
-        return Diagnosis((_explanation([Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)]),), pattern)
+        trial = Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)
+        return Diagnosis(_explanations(case, [trial]), pattern)
     return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
 
 
@@ -80,25 +79,21 @@ def _short(case: Case, first: Comparison) -> Expectation | None:
     return expectation if any(one.status == "fail" for one in judge(expectation)) else None
 
 
-def _explanations(trials: list[Trial]) -> tuple[Explanation, ...]:
+def _explanations(case: Case, trials: list[Trial]) -> tuple[Explanation, ...]:
     by_causes: dict[frozenset[str], list[Trial]] = {}
     for trial in trials:
         by_causes.setdefault(frozenset(cause.id for cause, _ in trial.faults), []).append(trial)
-    return tuple(map(_explanation, by_causes.values()))
+    return tuple(_explanation(case, equals) for equals in by_causes.values())
 
 
-def _explanation(equals: list[Trial]) -> Explanation:
+def _explanation(case: Case, equals: list[Trial]) -> Explanation:
     """Of trials with the same causes, which the data cannot tell apart."""
     faults = equals[0].faults
     equals = [trial for trial in equals if trial.distance <= 1.2 * equals[0].distance][: 3 if len(faults) == 1 else 1]
     first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
     summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others) + "."
-    fixes = []
-    settings: dict[str, Any] = {}
-    for cause, variant in faults:
-        lines = " and ".join(toml_line(key, value) for key, value in variant.settings.items())
-        fixes.append(cause.fix + (f", or set {lines} if that is what you intend." if lines else "."))
-        settings |= variant.settings
+    fix = " ".join(dict.fromkeys(f"{cause.fix}." for cause, _ in faults))
     causes = tuple(sorted({cause.id for cause, _ in faults}))
-    complete = all(variant.settings for _, variant in faults)
-    return Explanation(causes, summary, " ".join(dict.fromkeys(fixes)), settings if complete else {})
+    settings = {key: value for _, variant in faults for key, value in variant.settings.items()}
+    settings = {key: value for key, value in settings.items() if value != getattr(case.settings, key)}
+    return Explanation(causes, summary, fix, settings if all(variant.settings for _, variant in faults) else {})

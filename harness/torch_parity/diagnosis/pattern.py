@@ -96,7 +96,7 @@ def _where(case: Case, comparison: Comparison) -> str:
     largest = f" The error is largest in {_listed(mostly)}." if mostly else ""
     if not only:
         return f"{output.name} is wrong{across}.{largest}"
-    there = f", there{across}" if across else ""
+    there = f" (there,{across})" if across else ""
     return f"{output.name} is wrong only in {_listed(only)}{there}; the rest is right.{largest}"
 
 
@@ -156,7 +156,7 @@ def _look(values: Array, exact: Array, z: Array, error: Array, wrong: Array) -> 
         return f"The wrong values are off by a constant {offset:.6g}."
     by_channel = np.where(wrong, error, 0).reshape(-1, z.shape[-1]).sum(0) / wrong.reshape(-1, z.shape[-1]).sum(0)
     if got.size >= 3 * wrong.reshape(-1, z.shape[-1]).any(0).sum() and explains((exact + by_channel)[wrong]):
-        return "Each channel is off by its own constant, as with a wrong bias."
+        return "Each channel is off by its own constant, as with a wrong bias, or one that was not exported."
     if np.abs(np.sort(got) - np.sort(expected)).max() <= min(allowed.max(), np.abs(got - expected).mean() / 50):
         return "The values are the right ones in another order: check strides and memory order."
     for source in range(len(exact)) if exact.ndim == 3 else ():

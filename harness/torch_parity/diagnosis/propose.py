@@ -18,6 +18,7 @@ CONFIRM = """\
 # More often a bug than a convention, or a wider tolerance: the user must switch these on.
 _DOUBTFUL = ("scale", "scale_by_layer", "add_zero_attn", "position_offset", "sliding_window", "precision")
 _LEAVES = ("weight", "bias", "kernel", "gamma", "beta", "scale")
+_SHORT_LEAVES = {"w": "weight", "b": "bias"}  # as in qkvw and qkvb
 _ATTENTION_WORDS = {
     "w_qkv": r"qkv|in_?proj",
     "w_q": r"(^|[._])w?_?q(uery|_lin)?([._]|$)",
@@ -67,8 +68,9 @@ def _settings(conventions: Conventions) -> list[str]:
     kind = conventions.case(starts[0]).settings.kind
     lines = [f'# kind = "{kind}" is inferred from the names.']
     if guess is None:
+        lines.append("# No settings were found under which your output matches torch.")
         lines.append(
-            "# No settings were found under which your output matches torch. `parity check` looks for the bug."
+            "# State those that you intend, such as num_heads and is_causal. `parity check` then seeks the bug."
         )
         return lines + [f"# {toml_line(key, value)}  # a guess: it comes nearest" for key, value in starts[0].items()]
     lines.append(
@@ -95,6 +97,8 @@ def _names_table(unknown: list[Unknown]) -> list[str]:
         module, _, leaf = exported.rpartition(".")
         if leaf in _LEAVES and (ours := _guess_module(module, in_layer)):
             entries[module] = ours
+        elif not module and leaf[-1:] in _SHORT_LEAVES and (ours := _guess_module(leaf[:-1], in_layer)):
+            entries[leaf] = f"{ours}.{_SHORT_LEAVES[leaf[-1]]}"
         else:
             entries.setdefault(exported, None if "{n}" in exported else suggest(item))
     lines = [

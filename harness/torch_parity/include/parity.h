@@ -1,10 +1,11 @@
 // parity.h: write and read torch-parity cases from C++17, with no dependencies.
 //
-//   parity::Case c("build/fixtures/small");      // creates the folder
+//   auto c = parity::Case::fresh("cases/small"); // without the files of an earlier export
 //   c.set("num_heads", 2);                       // a line of parity.toml
 //   c.write("w_q.weight", wq, {E, E});           // w_q.weight.npy, from a pointer or a container, in row-major order
 //   c.write("w_k.npz/weight", wk, {E, E});       // the member "weight" of w_k.npz
 //
+//   parity::Case c(argv[1]);                     // a folder as it is, such as a sweep's
 //   int heads = c.get<int>("num_heads");
 //   parity::Array<float> q = c.read("q");        // q.shape, q.data
 //
@@ -109,10 +110,22 @@ inline std::string trim(std::string_view text) {
   return first == text.npos ? "" : std::string(text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1));
 }
 
+inline std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder) {
+  std::error_code absent;
+  std::vector<std::filesystem::path> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) files.push_back(entry.path());
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
 inline std::string read_file(const std::filesystem::path& path) {
   std::error_code problem;
   const auto size = std::filesystem::file_size(path, problem);
-  if (problem) throw Error(problem.message());
+  if (problem) {
+    std::string others;
+    for (const auto& file : files_in(path.parent_path())) others += " " + file.filename().string();
+    throw Error(problem.message() + (others.empty() ? "" : ". The folder holds" + others.substr(0, 500)));
+  }
   std::string content(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(content.data(), static_cast<std::streamsize>(size)))
     throw Error("it cannot be read");
@@ -120,6 +133,8 @@ inline std::string read_file(const std::filesystem::path& path) {
 }
 
 inline void write_file(const std::filesystem::path& path, const std::string& content) {
+  std::error_code reported_below;
+  std::filesystem::create_directories(path.parent_path(), reported_below);
   std::ofstream file(path, std::ios::binary);
   file.write(content.data(), static_cast<std::streamsize>(content.size()));
   file.close();
@@ -301,10 +316,17 @@ inline std::string_view npz_member(std::string_view file, const std::string& nam
 // A case's folder. A name is that of an array ("y", in y.npy) or of an archive's member ("w_q.npz/weight").
 class Case {
  public:
-  explicit Case(std::filesystem::path folder) : folder_(std::move(folder)) {
-    std::error_code problem;
-    std::filesystem::create_directories(folder_, problem);
-    if (problem) throw Error(folder_.string() + ": " + problem.message());
+  explicit Case(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // Deletes the folder's .npy and .npz files and its parity.toml, so that nothing of an earlier export is judged.
+  static Case fresh(const std::filesystem::path& folder) {
+    for (const auto& file : detail::files_in(folder)) {
+      std::error_code problem;
+      if (file.extension() == ".npy" || file.extension() == ".npz" || file.filename() == "parity.toml")
+        std::filesystem::remove(file, problem);
+      if (problem) throw Error(file.string() + ": " + problem.message());
+    }
+    return Case(folder);
   }
 
   const std::filesystem::path& folder() const { return folder_; }
@@ -377,7 +399,8 @@ class Case {
     std::vector<std::string> lines = settings_lines();
     const auto at = find_setting(lines, key);
     return naming("parity.toml", [&]() -> T {
-      if (at == lines.end() || detail::trim(*at)[0] == '[') return fallback ? *fallback : throw Error("it has no " + key);
+      if (at == lines.end() || detail::trim(*at)[0] == '[')
+        return fallback ? *fallback : throw Error(lines.empty() ? "it is missing or empty" : "it has no " + key);
       const std::size_t start = at->find('=') + 1;
       std::string text = detail::trim(at->substr(start, at->find('#', start) - start));
       if (text.size() > 1 && (text[0] == '"' || text[0] == '\'')) text = text.substr(1, text.size() - 2);
@@ -397,7 +420,7 @@ class Case {
   // The file, and the member in it if it is an archive.
   static std::pair<std::string, std::string> locate(const std::string& name) {
     const auto split = name.find(".npz/");
-    if (split == name.npos) return {name + ".npy", ""};
+    if (split == name.npos) return {std::filesystem::path(name).extension() == ".npy" ? name : name + ".npy", ""};
     return {name.substr(0, split + 4), name.substr(split + 5) + ".npy"};
   }
 
@@ -407,7 +430,7 @@ class Case {
       return action();
     } catch (const Error& error) {
       const bool is_array = name != "parity.toml" && name.find(".npz/") == name.npos;
-      throw Error((folder_ / name).string() + (is_array ? ".npy: " : ": ") + error.what());
+      throw Error((folder_ / (is_array ? locate(name).first : name)).string() + ": " + error.what());
     }
   }
 

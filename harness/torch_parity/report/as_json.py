@@ -46,6 +46,7 @@ def sweep_json(sweep: SweepResult) -> str:
         "path": sweep.failure.path,
         "shape": sweep.failure.shape,
         "replay": sweep.failure.replay,
+        "passes_with": sweep.failure.passes_with,
     }
     return json.dumps({**vars(sweep), "failure": failure})
 

@@ -97,7 +97,7 @@ def _error_map(evidence: Evidence) -> dict[str, Any] | None:
     axes.set(ylabel=rows, xlabel=columns)
     _ticks(axes.yaxis, len(error), evidence.tokens if rows in ("position", "query") else ())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    caption = "In standard deviations of rounding noise: white is below 1, and one element above 6 fails."
+    caption = "In standard deviations of rounding noise: white is below 1, and the limit (1x) for one element is 6."
     caption += " Cyan is NaN or infinite." * bool(np.isinf(error).any())
     caption += " Grey rows are left out." * bool(np.isnan(error).any())
     return _picture(figure, evidence.error_title, caption)

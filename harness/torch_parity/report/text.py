@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
 from ..cases.toml_file import toml_line
 from ..results import Audit, OutputResult, Result, Status, SweepResult
 
 MOST_OUTPUTS = 8
+FEW_VALUES = 4
 _COLOURS: dict[Status, int] = {"pass": 32, "fail": 31, "inconclusive": 33, "error": 35}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -49,8 +50,11 @@ def findings(result: Result) -> list[str]:
         lines.append(f"The first part that is wrong on its own is {result.first_wrong}.")
     if diagnosis.explanations:
         best, *others = diagnosis.explanations
-        lines += [best.summary, best.fix]
+        stated = " and ".join(toml_line(key, value) for key, value in best.settings.items())
+        lines += [best.summary, best.fix + f" Or set {stated}, if that is what you intend." * bool(stated)]
         lines += [other.summary.replace("Your output matches torch", "It also matches", 1) for other in others[:3]]
+        if math.prod(result.shape.get(letter, 1) for letter in "BLE") < FEW_VALUES:
+            lines.append("In a case this small, other faults can give the same output.")
     elif diagnosis.pattern:
         comparable = any(output.status == "fail" and not output.detail.startswith("has") for output in result.outputs)
         lines.append(("No known cause reproduces your output. " if comparable else "") + diagnosis.pattern)
@@ -115,9 +119,13 @@ def format_summary(statuses: Iterable[Status]) -> str:
 
 
 def _span(values: tuple[Any, ...]) -> str:
-    if len(values) > 2 and all(type(value) is int for value in values):
+    if len(values) > 6 and all(type(value) is int for value in values):
         return f"{values[0]}..{values[-1]}"
     return ",".join(str(value).lower() for value in values)
+
+
+def _assignments(values: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_span((value,))}" for key, value in values.items()]
 
 
 def format_sweep(sweep: SweepResult, *, verbose: bool = False, colour: bool = False) -> str:
@@ -127,9 +135,9 @@ def format_sweep(sweep: SweepResult, *, verbose: bool = False, colour: bool = Fa
     )
     title = f"sweep of {sweep.kind}  ({counts}, seed {sweep.seed})"
     if failure := sweep.failure:
-        shape = " ".join(f"{key}={_span((value,))}" for key, value in failure.shape.items())
         lines = [
-            f"Smallest failure: {shape}",
+            f"Smallest failure: {' '.join(_assignments(failure.shape))}",
+            *([f"It passes with {' or '.join(_assignments(failure.passes_with))}."] * bool(failure.passes_with)),
             *_details(failure.result, verbose),
             "",
             f"Saved in {failure.path}. To replay:",

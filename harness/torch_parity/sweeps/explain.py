@@ -41,8 +41,12 @@ def explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Res
     larger = _diagnosed(witnesses[0])
     explanations = list(larger.explanations)
     if explanations and len(witnesses) > 1:
-        shared = {one.causes for one in _diagnosed(witnesses[1]).explanations}
-        explanations = [one for one in explanations if one.causes in shared]
+        shared = {one.causes: one.settings for one in _diagnosed(witnesses[1]).explanations}
+        explanations = [
+            one if one.settings == shared[one.causes] else replace(one, settings={})  # they depend on the shape
+            for one in explanations
+            if one.causes in shared
+        ]
     where = f"another failing example ({describe_case(larger)})"
     confirmed = {one.causes for one in result.explanations}
     worded = tuple(

@@ -14,16 +14,24 @@ MOST_ATTEMPTS = 1000
 _FIRST = ("values", "num_layers", "batch", "num_heads")  # these make every later attempt cheaper
 
 
-def shrink(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> Attempt:
+def shrink(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> tuple[Attempt, Choice]:
+    """The smallest failure, and for each key the nearest value with which it passes."""
     search = _Shrinker(failure, space, run)
     for _ in track(search.steps(), "shrinking"):
         pass
-    return search.smallest
+    nearest: Choice = {}
+    for choice in search.passed:
+        change = {key: value for key, value in choice.items() if value != search.smallest.choice[key]}
+        if len(change) == 1:
+            ((key, value),) = change.items()
+            nearest[key] = max(value, nearest.get(key, value))
+    return search.smallest, nearest
 
 
 class _Shrinker:
     def __init__(self, failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> None:
         self.smallest, self._space, self._run = failure, space, run
+        self.passed: list[Choice] = []
         self._tried = {tuple(failure.choice.values())}
 
     def steps(self) -> Iterator[None]:
@@ -70,7 +78,10 @@ class _Shrinker:
         self._tried.add(key)
         space = self._space
         inside = all(value in space.options[key] or value in space.ranges.get(key, ()) for key, value in change.items())
-        if inside and space.allows(choice) and (outcome := self._run(choice)).failed:
+        if not inside or not space.allows(choice):
+            return False
+        if (outcome := self._run(choice)).failed:
             self.smallest = outcome
-            return True
-        return False
+        elif outcome.result:
+            self.passed.append(choice)
+        return outcome.failed

@@ -1,5 +1,6 @@
 """Which shapes and features a sweep may draw, and how often."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +132,7 @@ def _applies(key: str, kind: str) -> bool:
 def parse_vary(argument: str) -> tuple[str, Sequence[Any] | None]:
     """KEY, KEY=A,B,C or KEY=A..B."""
     key, equals, text = (part.strip() for part in argument.partition("="))
-    low, dots, high = text.partition("..")
+    low, dots, high = re.sub(r"^(\d+)-(\d+)$", r"\1..\2", text).partition("..")
     if not dots:
         return key, [item.strip().strip("\"'") for item in text.split(",")] if equals else None
     if not (low.strip().isdecimal() and high.strip().isdecimal()):
@@ -148,6 +149,8 @@ def _from_range(key: str, span: range) -> list[int]:
 
 def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str], source: str) -> Space:
     def valid(key: str, value: Any) -> Any:
+        if key in _DIMENSIONS and re.search(r",|\.\.", str(value)):
+            raise CaseError(f"{source}: {key} can be fixed to one value only. For several, use --vary {key}={value}.")
         value = state({key: value}, source)[key].value
         if key in _NOT_FOR_SWEEPS:
             raise CaseError(f"{source}: a sweep cannot take {key}. {_NOT_FOR_SWEEPS[key]}")

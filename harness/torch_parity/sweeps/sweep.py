@@ -50,16 +50,15 @@ def run_sweep(
             if not outcome.failed:
                 passed.append(outcome)
                 continue
-            smallest = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
+            smallest, passes_with = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
             path = _keep(smallest.folder, save, f"{space.kind}-{seed}")
             result = explained(smallest, outcome, attempts) if diagnose else smallest.result
             assert result is not None
             if result.error and smallest.stderr:
                 result = replace(result, error=f"{result.error}\nIts last output:\n{smallest.stderr}")
             shape = {key: smallest.settings[key] for key in (*SHAPE, *_varied(space))}
-            failure = SweepFailure(
-                path, shape, replace(result, path=path), (*_replay(subject, smallest, path), rerun(seed))
-            )
+            replay = (*_replay(subject, smallest, path), rerun(seed))
+            failure = SweepFailure(path, shape, replace(result, path=path), replay, passes_with)
             break
 
     keys = dict.fromkeys([*SHAPE, *_varied(space), "precision"]) if passed else {}

@@ -157,7 +157,8 @@ def _offsets(case: Case) -> Iterator[Variant]:
         variant = _own(case, f"the causal mask is aligned {corner.replace('_', ' ')}", {"offset": offset})
         yield replace(variant, settings={"causal_align": corner}, audited_as="the causal mask is in the other corner")
     yield _own(case, "each query also sees the next key", {"offset": mask.offset + 1})
-    yield _own(case, "no query sees its own key", {"offset": mask.offset - 1})
+    if mask.queries + mask.offset > 1:  # or it would match any fault that loses the whole attention
+        yield _own(case, "no query sees its own key", {"offset": mask.offset - 1})
 
 
 def _windows(case: Case) -> Iterator[Variant]:
@@ -179,7 +180,7 @@ CAUSES = [
     Cause(
         "causal",
         "is causal when it should not be, or the reverse",
-        "Hide later keys exactly when the case is causal, and in self-attention only",
+        "Hide later keys only in the self-attention of a causal case",
         _causal,
         needs=(needs.KEYS,),
         empties_rows=True,
