@@ -92,6 +92,22 @@ def test_a_lost_attention_on_one_token_is_not_blamed_on_the_mask():
     assert causes(made.having({"y": made.arrays["w_o.bias"][None]}).check()) == []
 
 
+@pytest.mark.parametrize("garbage", [1e6, 1e12, -1e30, np.nan, np.inf])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"kind": "decoder_layer", "key_padding_mask": "bool"}])
+def test_memory_that_was_never_set_gets_no_cause(garbage, options):
+    made = case(**options)
+    made.arrays["y"][1, 0, 3] = garbage
+    result = made.check()
+    assert causes(result) == []
+    assert "Only one element" in result.message
+
+
+def test_a_match_with_nothing_but_nan_is_doubted():
+    made = case(is_causal=True)
+    assert "other faults can give the same" in made.having({"y": made.arrays["y"] * np.nan}).check().message
+    assert "other faults" not in made.computed(is_causal=False).check().message
+
+
 def test_a_narrower_type_is_named_last():
     made = drawn("encoder_layer", precision="bfloat16", query_len=12, head_dim=8).computed()
     assert causes(made.having({"y": made.arrays["y"].astype(np.float32)}).check(precision="float32")) == [

@@ -21,6 +21,7 @@ MODELS = {
     "linear scaling": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
     "llama3 scaling": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3}}),
     "sliding window": ("mistral", {"sliding_window": 3}),
+    "not causal": ("llama", {"is_causal": False}),
     "biases": ("qwen2", {}),
 }
 IDS = torch.tensor(np.random.default_rng(0).integers(29, size=(2, 11)))
@@ -166,6 +167,27 @@ def test_a_sweep_of_transformers(kind):
         return y if s["batch"] else y[0]
 
     assert torch_parity.sweep(function, kind=kind, examples=25, seed=0).examples == 25
+
+
+def test_packed_sequences_need_a_mask(tmp_path):
+    model, positions = tiny("llama", tmp_path), (torch.arange(11) % 6).expand(2, 11)
+    logits = torch.cat([model(ids).logits for ids in IDS.split(6, 1)], 1)
+    assert "attn_mask" in check(tmp_path, {"input_ids": IDS, "position_ids": positions, "logits": logits}).error
+    assert check(tmp_path, {"attn_mask": torch.arange(11)[:, None] // 6 != torch.arange(11) // 6})
+
+
+def test_an_inverted_attention_mask_has_no_setting(tmp_path):
+    mask = (torch.arange(11) % torch.tensor([[2], [3]]) == 0).long()
+    y = tiny("llama", tmp_path, is_causal=False).model(IDS, attention_mask=1 - mask).last_hidden_state
+    (explanation,) = check(tmp_path, {"input_ids": IDS, "attention_mask": mask, "y": y}).explanations
+    assert (explanation.causes, explanation.settings) == (("mask-inverted",), {})
+
+
+def test_a_weight_that_no_output_needs_must_be_finite(tmp_path):
+    model = tiny("llama", tmp_path)
+    torch.nn.init.constant_(model.lm_head.weight, torch.nan)
+    model.save_pretrained(tmp_path)
+    assert "must be finite" in check(tmp_path, {"input_ids": IDS, "y": model.model(IDS).last_hidden_state}).error
 
 
 def test_a_token_outside_the_vocabulary(tmp_path):

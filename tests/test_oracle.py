@@ -88,6 +88,8 @@ def test_a_row_that_sees_no_key_is_left_out_and_counted(fill, row_value):
     made.arrays["y"][:, 2] = row_value
     assert (result := made.check())
     assert result.rows_left_out == 3
+    reference = torch_parity.reference_outputs(made.arrays, **made.settings)["y"]
+    assert np.isnan(reference).all((0, 2)).tolist() == [False, False, True, False, False]
     made.arrays["y"][1, 3, 0] += 1e-3
     assert made.check().status == "fail"
 
@@ -136,6 +138,19 @@ def test_attention_weights_and_extra_keys(batch_first, average, batch, options):
     torch_parity.assert_parity(arrays, **settings)
     wrong = torch_parity.check(arrays | {"attn_weights": weights * 1.001}, **settings)
     assert [output.status for output in wrong.outputs] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("targets", [1, 5])
+def test_rotary_positions_in_a_whole_transformer(targets):
+    made = drawn("transformer", query_len=targets, rope_base=100)
+
+    def half(side, **inputs):
+        own = {name.removeprefix(side): array for name, array in made.arrays.items() if name.startswith(side)}
+        return torch_parity.reference_outputs(own | inputs, num_heads=2, rope_base=100)["y"]
+
+    y = half("decoder.", tgt=made.arrays["tgt"], mem=half("encoder.", x=made.arrays["src"]))
+    assert made.having({"y": y}).check()
+    assert made.computed().check().status == "fail"
 
 
 def test_grouped_heads_and_another_inner_width_use_the_equations():

@@ -38,6 +38,7 @@ def test_one_test_for_each_case_beside_the_others(project):
         ([".", "build"], {"passed": 2, "failed": 1}),
         (["--deselect", WRONG], {"passed": 2, "deselected": 1}),
         (["--ignore=build/cases/mha"], {"passed": 1}),
+        (["--ignore=build"], {"passed": 2, "failed": 1}),
         (["--parity=build/cases/mha"], {"passed": 2, "failed": 1}),
         (["--parity-set", "is_causal=true"], {"passed": 1, "failed": 2}),
         (["-p", "torch_parity.plugin"], {"passed": 2, "failed": 1}),

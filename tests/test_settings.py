@@ -84,6 +84,14 @@ def test_shared_weights_are_no_case_of_their_own(tmp_path):
     assert torch_parity.check(tmp_path / "b")
 
 
+def test_a_case_stays_one_when_another_includes_it(tmp_path):
+    made = case()
+    made._replace(arrays={}).write(tmp_path / "a")
+    np.savez(tmp_path / "a" / "all.npz", **made.computed(is_causal=True).arrays)
+    made._replace(arrays={"y": made.arrays["y"]}).stating(include=["../a"], ignore=["all.y"]).write(tmp_path / "b")
+    assert [result.status for result in torch_parity.check_all(tmp_path)] == ["fail", "pass"]
+
+
 def test_settings_without_a_case_and_a_folder_without_any(tmp_path):
     assert "no case in" in torch_parity.check(tmp_path).error
     case().write(tmp_path / "done")

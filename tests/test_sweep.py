@@ -15,7 +15,7 @@ import onnx_attention
 import plain_torch
 import torch_parity
 import variants
-from helpers import PARITY, run
+from helpers import PARITY, case, run
 from torch_parity import strategies
 from torch_parity.sweeps.values import make_arrays
 
@@ -162,6 +162,39 @@ def test_self_attention_has_one_input(options):
     assert torch_parity.sweep(function, examples=20, seed=0, key_padding_mask="bool", **options).examples == 20
 
 
+@pytest.mark.parametrize("options", [{"num_heads": 12, "head_dim": 64}, {"vary": {"head_dim": [64, 256]}}])
+def test_large_sizes_leave_the_others_varied(options):
+    covered = torch_parity.sweep(correct, examples=25, seed=0, **options).covered
+    assert covered["head_dim"][-1] in (options.get("head_dim"), 256)
+    assert min(covered[key][-1] for key in ("batch", "num_heads")) > 1
+    assert min(covered[key][-1] for key in ("query_len", "key_len")) > 32
+
+
+def test_a_subject_that_replaces_its_inputs_fails(cpp, parity):
+    fixed = case().write("fixed")
+    done = parity("sweep", "--set=num_heads=2", "--set=head_dim=4", "--", "sh", "-c", f'cp {fixed}/*.npy "$0"')
+    assert done.status == 1
+    assert "--self-export" in done.out
+
+
+def test_a_subject_that_returns_its_last_row_fails(tmp_path):
+    options = {"kind": "encoder_layer", "is_causal": True, "causal_align": "bottom_right", "save": tmp_path}
+    with pytest.raises(AssertionError, match="only the last rows"):
+        torch_parity.sweep(lambda *given: correct(*given)["y"][..., -1:, :], **options)
+
+
+@hypothesis.given(
+    strategies.examples(vary=["sliding_window", "is_causal", "attn_mask", "key_padding_mask"], head_dim=1, batch=2)
+)
+def test_every_query_sees_a_key(example):
+    assert np.isfinite(torch_parity.reference_outputs(example.arrays, **example.settings)["y"]).all()
+
+
+def test_padded_queries_get_no_upstream_gradient():
+    arrays = case("encoder", key_padding_mask="bool", gradients=True).arrays
+    assert (arrays["grad.y"].any(-1) == ~arrays["key_padding_mask"]).all()
+
+
 def test_dimensions_can_be_restricted():
     result = torch_parity.sweep(
         correct, examples=30, seed=0, batch=2, vary={"head_dim": [8, 16], "key_len": range(3, 6)}
@@ -177,12 +210,13 @@ def test_dimensions_can_be_restricted():
         ("--vary=key_len=1..99999999999", "must be from 1 to"),
         ("--set=embed_dim=8", "num_heads times head_dim"),
         ("--set=num_heads=2,4", "use --vary"),
+        ("--vary=causal_align=bottom_right --set=query_len=80", "no shape fits"),
         ("--examples=0", "at least one example"),
         ("--kind=attention", '"mha"'),
     ],
 )
 def test_bad_options(parity, option, words):
-    done = parity("sweep", option, "--", "true")
+    done = parity("sweep", *option.split(), "--", "true")
     assert done.status == 2
     assert words in done.err
 
@@ -213,6 +247,8 @@ def test_self_export_must_export_the_shape_that_was_asked_for(tmp_path):
     assert torch_parity.sweep(exporting(), self_export=True, examples=15, seed=0).examples == 15
     with pytest.raises(AssertionError, match="key_len = 3, not 1"):
         torch_parity.sweep(exporting(key_len=3), self_export=True, save=tmp_path)
+    with pytest.raises(AssertionError, match="kdim = 3, not 1"):
+        torch_parity.sweep(exporting(kdim=3), self_export=True, vary=["kdim"], save=tmp_path)
 
 
 @hypothesis.settings(max_examples=10)

@@ -102,6 +102,27 @@ def test_the_precision_is_inferred_from_the_types(inputs, output, expected):
     assert (result.status, result.precision) == ("pass", expected)
 
 
+def test_narrow_attention_maps_do_not_loosen_the_verdict():
+    made = drawn("encoder_layer", query_len=1, activation="gelu").computed(activation="gelu_tanh")
+    result = made.having({"attn_weights": np.ones((3, 1, 1), np.float16)}).stating(precision=None).check()
+    assert [output.status for output in result.outputs] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tf32_that_truncates(seed, monkeypatch):
+    def cut(tensor):
+        return (tensor.detach().contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+    def attend(q, k, v, *_):
+        return cut((cut(q) @ cut(k).mT * q.shape[-1] ** -0.5).softmax(-1)) @ cut(v)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+        patch.setattr(torch.nn.functional, "linear", lambda x, weight, bias: cut(x) @ cut(weight).T + bias)
+        made = case(seed=seed, num_heads=4, head_dim=32, query_len=64, key_len=64)
+    assert made.check(precision="tf32")
+
+
 def test_tf32_operands_pass_only_when_declared(monkeypatch):
     def linear(x, weight, bias, exact=torch.nn.functional.linear):
         return exact(*(torch.tensor(round_to(t.detach().numpy(), "tf32")) for t in (x, weight)), bias)

@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .cases.build import build_case
 from .cases.folders import Folder, find_cases, read_folder
@@ -63,7 +66,10 @@ def assert_parity(source: Source, *, diagnose: bool = True, **settings: Any) -> 
 
 
 def reference_outputs(source: Source, **settings: Any) -> dict[str, Array]:
-    """torch's outputs for a case, in float64 and in the case's own layout. The case need hold no output."""
+    """torch's outputs for a case, in float64 and in the case's own layout. The case need hold no output.
+
+    A query that sees no key has no single right answer, and gets NaN.
+    """
     return compute_reference(source, _stated(settings))
 
 
@@ -80,6 +86,10 @@ def compute_reference(source: Source, stated: Stated) -> dict[str, Array]:
 
         with host.isolated(case):
             exact = forward.exact(case, tensors.Tensors(case.weights))
+    defined = replace(case, rows=~case.blind_rows)
+    for output in case.outputs:
+        if (compared := defined.compared(output)) is not None:
+            exact[output.name] = np.where(compared, exact[output.name], np.nan)
     return {output.name: output.as_exported(exact[output.name]) for output in case.outputs}
 
 

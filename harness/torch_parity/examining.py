@@ -31,6 +31,7 @@ def examine(path: str, case: Case, options: "Options", tokens_file: str | None) 
             outputs |= {one.output.name: summarize(one, expectation.exact[one.output.name]) for one in comparisons}
             if failure is None and any(one.status == "fail" for one in comparisons):
                 failure = expectation, comparisons
+        case.weights.check_unread()
         status = worst(output.status for output in outputs.values())
 
         diagnosis, evidence = Diagnosis(), None

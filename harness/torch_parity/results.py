@@ -38,6 +38,7 @@ class Diagnosis:
     explanations: tuple[Explanation, ...] = ()  # best first
     pattern: str = ""  # where the error is, and what it looks like
     not_tried: str = ""
+    doubt: str = ""  # why the explanations prove little
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,8 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
         positions=positions,
         adds_positions="positions.weight" in weights,
         rows=rows,
+        blind_rows=undefined,
+        obeys_mask_true="attention_mask" not in structure.data,
         outputs=tuple(outputs),
         upstream=upstream,
         torch_has_module=found.torch_has_module,
@@ -154,7 +156,9 @@ def _check_outputs(outputs: list[Output], has_upstream: bool) -> None:
 
 
 def _infer_precision(outputs: list[Output], input_types: list[str]) -> str:
-    types = [output.stored.type for output in outputs if output.stored]
+    # Attention maps are often saved narrow, only to be looked at.
+    telling = [output for output in outputs if output.role != "attention"] or outputs
+    types = [output.stored.type for output in telling if output.stored]
     if any(name != "float64" for name in input_types):  # a float32 result that was widened on its way out
         types.append("float32")
     return max(types, key=lambda name: FORMATS[name].roundoff, default="float64")

@@ -70,6 +70,8 @@ class Case:
     positions: Array | None  # [B or 1, S]
     adds_positions: bool  # learned ones, to the input
     rows: Array | None  # [B, L]: the rows that are compared; None for all
+    blind_rows: Array  # [B or 1, L]: of the others, those that see no key, or a row that sees none
+    obeys_mask_true: bool  # an attention_mask does not
     outputs: tuple[Output, ...]
     upstream: tuple[str, Array] | None  # "y" or "logits", and its gradient
     torch_has_module: bool
@@ -85,6 +87,10 @@ class Case:
         names = ["self_attn.", "cross_attn."] if "cross_attn" in self.masks else ["self_attn."]
         in_encoder = [f"{layer.prefix}self_attn." for layer in self.encoder.layers]
         return in_encoder + [layer.prefix + name for layer in self.stack.layers for name in names]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.weights.shape(self.attention_prefixes[0] + "w_k.weight")[0] // self.dims.head_dim
 
     @property
     def work(self) -> float:

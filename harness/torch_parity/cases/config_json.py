@@ -9,6 +9,7 @@ from .settings import KIND_DEFAULTS, Stated, state
 
 FILE_NAME = "config.json"
 
+_DECODER = {"tie_word_embeddings": "tie_word_embeddings", "is_causal": "is_causal"}
 _GPT2 = {
     "n_head": "num_heads",
     "n_embd": "embed_dim",
@@ -17,7 +18,7 @@ _GPT2 = {
     "layer_norm_epsilon": "layer_norm_eps",
     "activation_function": "activation",
     "scale_attn_by_inverse_layer_idx": "scale_by_layer",
-    "tie_word_embeddings": "tie_word_embeddings",
+    **_DECODER,
 }
 _COMMON = {
     "num_attention_heads": "num_heads",
@@ -26,7 +27,7 @@ _COMMON = {
     "num_hidden_layers": "num_layers",
     "hidden_act": "activation",
 }
-_LLAMA = _COMMON | {"rms_norm_eps": "layer_norm_eps", "tie_word_embeddings": "tie_word_embeddings"}
+_LLAMA = _COMMON | _DECODER | {"rms_norm_eps": "layer_norm_eps"}
 _BERT = _COMMON | {"layer_norm_eps": "layer_norm_eps", "is_decoder": "is_causal"}
 _BERT_DEFAULTS = {"activation": "gelu", "layer_norm_eps": 1e-12}
 _ROPE = {

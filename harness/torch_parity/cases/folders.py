@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import CaseError
 from . import config_json, toml_file
 from .files import is_array_file, read_arrays
+from .names import place
 from .settings import Stated, override, stated_value
 from .stored import Stored
 
@@ -109,7 +110,7 @@ def is_within(path: str, root: str) -> bool:
 
 
 def _without_shared(folders: list[Folder]) -> list[Folder]:
-    """Drop the folders whose array files are all included by other cases."""
+    """Drop the folders whose array files are all included by other cases, unless they hold an output of their own."""
     includers: dict[str, set[str]] = {}
     for folder in folders:
         for path in stated_value(folder.stated, "include", ()):
@@ -119,17 +120,30 @@ def _without_shared(folders: list[Folder]) -> list[Folder]:
         def included(path: str) -> bool:
             return any(other != folder.path for other in includers.get(os.path.abspath(path), ()))
 
-        arrays = [os.path.join(folder.path, name) for name in folder.files if is_array_file(name)]
-        return bool(arrays) and (included(folder.path) or all(map(included, arrays)))
+        arrays = _own_arrays(folder).values()
+        return bool(arrays) and (included(folder.path) or all(map(included, arrays))) and not _holds_output(folder)
 
     return [folder for folder in folders if not shared(folder)] if includers else folders
+
+
+def _holds_output(folder: Folder) -> bool:
+    try:
+        origins = tuple(stored.origin for stored in read_arrays(_own_arrays(folder)))
+    except CaseError:
+        return False  # the cases that include it will say so
+    placed, _ = place(origins, stated_value(folder.stated, "names", ()), stated_value(folder.stated, "ignore", ()))
+    return any(item.is_output for item in placed)
+
+
+def _own_arrays(folder: Folder) -> dict[str, str]:
+    return {name: os.path.join(folder.path, name) for name in folder.files if is_array_file(name)}
 
 
 def read_folder(folder: Folder) -> tuple[list[Stored], Stated]:
     """A folder's arrays, its own and those it includes, and its settings with those of any `config.json`."""
     if folder.error:
         raise CaseError(folder.error)
-    paths = {name: os.path.join(folder.path, name) for name in folder.files if is_array_file(name)}
+    paths = _own_arrays(folder)
     configs = [os.path.join(folder.path, config_json.FILE_NAME)] if config_json.FILE_NAME in folder.files else []
     for path in _included_files(folder.stated):
         label = os.path.relpath(path, folder.path)

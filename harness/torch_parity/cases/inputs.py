@@ -99,6 +99,11 @@ def take_positions(
             if stored.shape not in (batching.exported(batch, length), batching.exported(1, length)):
                 raise CaseError(f"{stored.origin} has the shape {list(stored.shape)}, but needs one entry per token.")
             positions = batching.view(_read_ids(stored))
+            if (np.diff(positions) < 0).any() and not any(name.endswith("mask") for name in data):
+                raise CaseError(
+                    f"{stored.origin} starts again within a sample, as in packed sequences. Export an attn_mask "
+                    "that says which tokens see each other."
+                )
         positions = positions + min(settings.position_offset, 2**53)
         if "positions.weight" in weights:
             tables.append(("The positions", positions, "positions.weight"))

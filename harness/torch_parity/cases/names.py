@@ -20,6 +20,12 @@ class Placed(NamedTuple):
     gradient: bool
     spelling: str  # the known name that the user wrote
 
+    @property
+    def is_output(self) -> bool:
+        """`grad.y` is an input."""
+        family = self.name.part.partition(".")[0]
+        return self.gradient != (family in ("y", "logits", "attn_weights", "hidden_states", "attentions"))
+
 
 class Unknown(NamedTuple):
     at: int
@@ -97,7 +103,7 @@ def unknown_error(unknown: list[Unknown], placed: list[Placed]) -> CaseError:
     renamed = first.spelling not in _spellings(first.origin)
     said = f'[names] calls {first.origin} "{first.spelling}"' if renamed else f'{first.origin} is "{first.spelling}"'
     suggestion = f' Did you mean "{known}"?' if (known := suggest(first)) else ""
-    if not known and not any(item.name.part in ("y", "logits") for item in placed):
+    if not known and not any(item.is_output for item in placed):
         suggestion = ' The case also has no output, "y".'
     others = f" {len(unknown) - 1} more arrays are unknown too; `parity init` lists them." if len(unknown) > 1 else ""
     return CaseError(

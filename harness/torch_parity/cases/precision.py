@@ -17,8 +17,8 @@ class Format(NamedTuple):
 FORMATS = {
     "float64": Format(2.0**-53, 2.0**-1022),
     "float32": Format(2.0**-24, 2.0**-126),
-    "tf32": Format(2.0**-11, 2.0**-126),
     "float16": Format(2.0**-11, 2.0**-14),
+    "tf32": Format(2.0**-10, 2.0**-126),  # tensor cores may cut the last bits off instead of rounding
     "bfloat16": Format(2.0**-8, 2.0**-126),
 }
 

@@ -57,6 +57,12 @@ class Weights:
             self._finite.add(id(stored))
         return view(self._last[1])[rows]
 
+    def check_unread(self) -> None:
+        """A weight that no exported output depends on must be sound too."""
+        for name, parameter in self.parameters.items():
+            if id(parameter.stored) not in self._finite:
+                self.read(name)
+
 
 def _same(array: Array) -> Array:
     return array

@@ -19,6 +19,7 @@ from .search import Search
 
 LONG_WORK = 10e6  # from here a causal model is diagnosed on its first tokens
 PREFIX_TOKENS = 12
+FEW_VALUES = 4
 SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 
 
@@ -42,7 +43,7 @@ def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnos
     if (search := prepare_search(expectation, comparisons, settings_only=False)) is None:
         return Diagnosis(pattern=pattern)
     if found := search.run():
-        return Diagnosis(_explanations(search.whole, found), pattern)
+        return Diagnosis(_explanations(search.whole, found), pattern, doubt=_doubt(first))
     case, probe = search.whole, search.probe
     failed = [one for one in failed if any(one.output is output for output in case.outputs)]
     structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
@@ -51,6 +52,13 @@ def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnos
         trial = Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)
         return Diagnosis(_explanations(case, [trial]), pattern)
     return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
+
+
+def _doubt(comparison: Comparison) -> str:
+    values = comparison.output.values
+    if values is None or np.isfinite(values).sum() >= FEW_VALUES:
+        return ""
+    return "With so few finite values in the output, other faults can give the same one."
 
 
 def _telling_outputs(case: Case, first: Comparison) -> Case:

@@ -19,7 +19,7 @@ from .causes.entry import Cause, Variant
 
 KEPT_BYTES = 2**30
 LARGE_MODEL = 2**21  # parameters, from which trials run in float32
-BROKEN = 1e15  # the distance of an element that is finite on one side only
+BROKEN = 1e15  # the distance of an element that is finite on one side only, and the most for any
 MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just passes is a near miss, not the cause
 SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
@@ -76,7 +76,7 @@ class Probe:
         case = self.case
         errors = [difference(case, out, self._values[out.name], outputs[out.name]).reshape(-1) for out in case.outputs]
         z: Array = np.concatenate(errors) / self._unit
-        return z if math.isfinite(z.sum()) else np.nan_to_num(z, nan=0, posinf=BROKEN, neginf=BROKEN)
+        return z if np.abs(z).max() < BROKEN else np.minimum(np.nan_to_num(z, nan=0), BROKEN).clip(-BROKEN)
 
     def residual(self, patches: Sequence[Patch]) -> Array | None:
         """The user's output minus the changed model's, in units of noise."""
@@ -111,7 +111,10 @@ class Probe:
             return False
         # Where the changed model is too noisy to prove anything, the change must account for nearly all of the error.
         good = ("pass", "inconclusive") if trial.distance < self.distance / 5 else ("pass",)
-        return all(comparison.status in good and comparison.score <= aim for comparison in comparisons)
+        return all(
+            one.status in good and one.score <= aim and one.error is not None and np.isfinite(one.error).all()
+            for one in comparisons
+        )
 
     def holds_elsewhere(self, trial: Trial) -> bool:
         """A fitted number can absorb the error of the worst token, whatever its cause, but not that of the others."""

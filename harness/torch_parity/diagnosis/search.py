@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from ..cases.case import Case
 from ..cases.precision import FORMATS
 from ..progress import track
@@ -147,6 +149,8 @@ class Search:
         return [trial for trial in self.singles if trial.effect > NO_EFFECT and trial.distance < math.inf]
 
     def _pairs(self) -> list[Trial]:
+        if not any(output.values is not None and np.isfinite(output.values).any() for output in self.case.outputs):
+            return []  # too many pairs give nothing but NaN
         # A fault that moves the output much further than the error cannot be a part of it.
         pool = sorted((trial for trial in self._effective() if trial.effect < 4 * self.probe.distance), key=_distance)
         faults = [trial.faults[0] for trial in pool]

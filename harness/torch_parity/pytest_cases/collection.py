@@ -93,7 +93,9 @@ class CasesPlugin:
         if isinstance(collector, pytest.Session) and report.passed:
             ignored = [self._absolute(path) for path in self._config.getoption("ignore") or ()]
             for root, folders in self._requests.items():
-                report.result.append(Suite.at(collector, root, folders, ignored, self._checker))
+                # As with pytest's own arguments, --ignore does not undo a request for that very folder.
+                inside = [path for path in ignored if not any(is_within(folder, path) for folder in folders)]
+                report.result.append(Suite.at(collector, root, folders, inside, self._checker))
         return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

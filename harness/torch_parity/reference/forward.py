@@ -80,7 +80,9 @@ def _forward(
     x, *others = inputs.values()
 
     def context(mask: Mask, number: int, key: str) -> Context:
-        return Context(mask, positions, number, [] if key in wanted else None)
+        in_encoder = positions is not None and mask is case.masks.get("encoder")
+        at = torch.arange(mask.keys, device="cpu")[None] if in_encoder else positions
+        return Context(mask, at, number, [] if key in wanted else None)
 
     def through(stack: Stack, x: Tensor, mask: Mask, memory: Tensor | None) -> Tensor:
         for prefix, number, place in stack.layers:

@@ -34,7 +34,7 @@ def save(outputs: Mapping[str, Array], destination: str, case: str) -> str:
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             with open(path, "xb") as file:
                 if suffix == ".npz":
-                    np.savez(file, allow_pickle=False, **arrays)
+                    np.savez(file, **arrays)  # type: ignore[arg-type]
                 else:
                     np.save(file, next(iter(arrays.values())))
     except OSError as error:

@@ -11,7 +11,6 @@ from ..cases.toml_file import toml_line
 from ..results import Audit, OutputResult, Result, Status, SweepResult
 
 MOST_OUTPUTS = 8
-FEW_VALUES = 4
 _COLOURS: dict[Status, int] = {"pass": 32, "fail": 31, "inconclusive": 33, "error": 35}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -53,8 +52,7 @@ def findings(result: Result) -> list[str]:
         stated = " and ".join(toml_line(key, value) for key, value in best.settings.items())
         lines += [best.summary, best.fix + f" Or set {stated}, if that is what you intend." * bool(stated)]
         lines += [other.summary.replace("Your output matches torch", "It also matches", 1) for other in others[:3]]
-        if math.prod(result.shape.get(letter, 1) for letter in "BLE") < FEW_VALUES:
-            lines.append("In a case this small, other faults can give the same output.")
+        lines += [diagnosis.doubt] * bool(diagnosis.doubt)
     elif diagnosis.pattern:
         comparable = any(output.status == "fail" and not output.detail.startswith("has") for output in result.outputs)
         lines.append(("No known cause reproduces your output. " if comparable else "") + diagnosis.pattern)
@@ -87,6 +85,8 @@ def describe_case(result: Result) -> str:
 def _details(result: Result, verbose: bool) -> list[str]:
     lines = findings(result)
     shown = [output for output in result.outputs if verbose or output.status != "pass"]
+    if not verbose:
+        shown.sort(key=lambda output: output.status != "fail")
     left = 0 if verbose else max(0, len(shown) - MOST_OUTPUTS)
     if shown := shown[: len(shown) - left]:
         width = max(len(output.name) for output in shown)

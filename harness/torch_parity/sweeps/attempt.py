@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from ..cases.folders import Folder, lone_folder
 from ..cases.settings import override, state
-from ..checking import Options, check_folder, load_case
+from ..checking import Options, check_folder
 from ..errors import Unsupported
 from ..results import Result
+from .same_case import other_case
 from .space import Choice, Space
 from .subjects import Subject
 from .values import Example, make_arrays
@@ -43,18 +44,15 @@ def attempt(subject: Subject, space: Space, scratch: str, choice: Choice, seed: 
     except Unsupported:
         outcome = Attempt(choice, settings, path, None)
     else:
-        result = (
-            Result(path, "fail", ran.problem)
-            if ran.problem
-            else _checked(subject, case_folder(path, settings), settings)
-        )
+        result = Result(path, "fail", ran.problem) if ran.problem else _checked(subject, space, path, example)
         outcome = Attempt(choice, settings, path, result, ran.stderr)
     if not outcome.failed:
         shutil.rmtree(path, ignore_errors=True)
     return outcome
 
 
-def _checked(subject: Subject, folder: Folder, settings: dict[str, Any]) -> Result:
+def _checked(subject: Subject, space: Space, path: str, example: Example) -> Result:
+    folder = case_folder(path, example.settings)
     result = check_folder(folder, Options(diagnose=False))
     if result.status == "error":  # the harness writes nothing wrong, so the subject did
         missing = "" if subject.self_export or "y.npy" in folder.files else "No y.npy was written. "
@@ -63,25 +61,8 @@ def _checked(subject: Subject, folder: Folder, settings: dict[str, Any]) -> Resu
     problem = ""
     if "y" not in names and "logits" not in names:
         problem = "The output y is missing."
-    elif settings["gradients"] and not any(name.startswith("grad.") for name in names):
+    elif example.settings["gradients"] and not any(name.startswith("grad.") for name in names):
         problem = "No gradient was written."
-    elif subject.self_export:
-        problem = _other_case(folder, settings)
+    else:
+        problem = other_case(folder, example, space.options)
     return Result(folder.path, "fail", problem) if problem else result
-
-
-def _other_case(folder: Folder, settings: dict[str, Any]) -> str:
-    """A subject that exports another case than it was asked for would pass for shapes that it never ran."""
-    case = load_case(folder)
-    dims, masks = case.dims, case.masks.values()
-    found = {
-        "batch": dims.batch * dims.batched,
-        "query_len": dims.queries,
-        "key_len": dims.keys,
-        "head_dim": dims.head_dim,
-    }
-    wrong = [f"{key} = {value}, not {settings[key]}" for key, value in found.items() if value != settings[key]]
-    for key, part in ("attn_mask", "pairs"), ("key_padding_mask", "padding"):
-        if settings[key] != "none" and all(getattr(mask, part) is None for mask in masks):
-            wrong.append(f"no {key}")
-    return f"The exported case is not the one that parity.toml asks for: it has {'; '.join(wrong)}." if wrong else ""

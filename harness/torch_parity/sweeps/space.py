@@ -21,8 +21,10 @@ from ..errors import CaseError, did_you_mean
 Choice = dict[str, Any]  # one value for each key of `Space.options`
 
 SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
-MOST_OPERATIONS = 3e7  # in one example, unless the user's own limits force more
-MOST_WIDTH = 200
+MOST_OPERATIONS, MOST_WIDTH = 3e7, 200  # of one example, with each size that the user chose counted as at most usual
+_USUAL = {"query_len": 16, "key_len": 16, "num_heads": 2, "head_dim": 8, "dim_feedforward": 32}
+_USUAL |= {"batch": 2, "num_layers": 2}
+HEAVY_OPERATIONS, ALWAYS_DRAWN = 1e9, 4  # past the first, with the user's real sizes, the others stay within the second
 LARGEST_DIMENSION = 2**16
 _EDGES = [edge + step for edge in (8, 16, 32, 64) for step in (-1, 0, 1)]
 _LENGTHS = [*range(1, 71), *[1, 2, 3, 4, 5, 6] * 9, *_EDGES * 8, *[33, 65] * 4]
@@ -71,17 +73,18 @@ class Space:
     fixed: Mapping[str, Any]
     options: Mapping[str, Sequence[Any]]  # the simplest first; in the order of drawing
     ranges: Mapping[str, range]  # of keys whose options are only a selection
+    chosen: frozenset[str]  # the keys whose values the user gave: none of those is held back
 
     def settings(self, choice: Choice) -> dict[str, Any]:
         """Everything that the example's `parity.toml` states, but its seed."""
-        chosen = {**self.fixed, **choice}
-        width = chosen["num_heads"] * chosen["head_dim"]
-        implied = {"key_len": chosen["query_len"], "embed_dim": width, "dim_feedforward": 0, "num_layers": 1}
+        stated = {**self.fixed, **choice}
+        width = stated["num_heads"] * stated["head_dim"]
+        implied = {"key_len": stated["query_len"], "embed_dim": width, "dim_feedforward": 0, "num_layers": 1}
         if self.kind == "mha":
             implied |= {"kdim": width, "vdim": width}
-        if chosen.get("self_attention") and self.kind == "mha":
-            chosen |= {key: implied[key] for key in ("key_len", "kdim", "vdim")}
-        return {"kind": self.kind} | chosen | {key: value for key, value in implied.items() if key not in chosen}
+        if stated.get("self_attention") and self.kind == "mha":
+            stated |= {key: implied[key] for key in ("key_len", "kdim", "vdim")}
+        return {"kind": self.kind} | stated | {key: value for key, value in implied.items() if key not in stated}
 
     def allows(self, choice: Choice) -> bool:
         """Whether the keys that are not chosen yet can still make it a valid model."""
@@ -89,10 +92,13 @@ class Space:
         def possible(key: str) -> Iterable[Any]:
             return [choice[key]] if key in choice else self.options[key]
 
-        grouped = "num_kv_heads" in self.options and "num_heads" in choice
-        if grouped and all(choice["num_heads"] % count for count in possible("num_kv_heads")):
+        if "num_kv_heads" in self.options and all(
+            heads % count for heads in possible("num_heads") for count in possible("num_kv_heads")
+        ):
             return False
-        if {**self.fixed, **choice}.get("causal_align") == "bottom_right" and "key_len" in self.options:
+        stated = {**self.fixed, **choice}
+        windowed = self.kind == "mha" and stated.get("sliding_window")
+        if (windowed or stated.get("causal_align") == "bottom_right") and "key_len" in self.options:
             return bool(min(possible("query_len")) <= max(possible("key_len")))
         return True
 
@@ -101,20 +107,26 @@ class Space:
         for key, options in self.options.items():
             if len(options) > 1:
                 valid = {value for value in set(options) if self.allows(choice | {key: value})}
-                if key in _DIMENSIONS:
-                    valid = {value for value in valid if self._is_light(choice | {key: value})} or {min(valid)}
+                if key in _DIMENSIONS and key not in self.chosen:
+                    valid = {value for value in valid if self._is_light(choice, key, value)} or {min(valid)}
                 options = [value for value in options if value in valid]
             choice[key] = pick(options)
         return choice
 
-    def _is_light(self, choice: Choice) -> bool:
-        size = {key: choice.get(key, options[0]) for key, options in self.options.items() if key in _DIMENSIONS}
-        queries, keys = size["query_len"], size.get("key_len", size["query_len"])
+    def _is_light(self, choice: Choice, key: str, value: int) -> bool:
+        size = {name: options[0] for name, options in self.options.items()} | choice | {key: value}
+        usual = size | {name: min(size[name], _USUAL[name]) for name in self.chosen & _USUAL.keys() & size.keys()}
+        if usual["num_heads"] * usual["head_dim"] > MOST_WIDTH or self._operations(usual) > MOST_OPERATIONS:
+            return False
+        return value <= ALWAYS_DRAWN or self._operations(size) <= HEAVY_OPERATIONS
+
+    def _operations(self, size: Choice) -> int:
+        queries, keys = size["query_len"], size["key_len" if "key_len" in size else "query_len"]
         width = size["num_heads"] * size["head_dim"]
         scores = size["num_heads"] * queries * keys * (size["head_dim"] + 30)
         linears = max(queries, keys) * width * (4 * width + 2 * size.get("dim_feedforward", 0))
         attentions = size.get("num_layers", 1) * (1 + (self.kind in DECODERS) + (self.kind == "transformer"))
-        return bool(width <= MOST_WIDTH and max(1, size["batch"]) * attentions * (scores + linears) <= MOST_OPERATIONS)
+        return int(max(1, size["batch"]) * attentions * (scores + linears))
 
 
 def _applies(key: str, kind: str) -> bool:
@@ -197,12 +209,14 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
         if "key_len" in fixed or "key_len" in wanted:
             raise CaseError(f"{source}: in self-attention key_len equals query_len. Set or vary that.")
         del options["key_len"]
-    order = [*(key for key in options if key not in _DIMENSIONS), *(key for key in _DIMENSIONS if key in options)]
+    chosen = frozenset([*fixed, *(key for key, values in wanted.items() if values is not None)])
+    sizes = sorted((key for key in _DIMENSIONS if key in options), key=lambda key: key not in chosen)
+    order = [*(key for key in options if key not in _DIMENSIONS), *sizes]
     ranges = {key: span for key, span in wanted.items() if isinstance(span, range) and key != "head_dim"}
-    space = Space(kind, stated | given, {key: options[key] for key in order if _applies(key, kind)}, ranges)
-    if not any(space.allows({"num_heads": heads}) for heads in options["num_heads"]):
+    space = Space(kind, stated | given, {key: options[key] for key in order if _applies(key, kind)}, ranges, chosen)
+    if not all(any(space.allows({key: value}) for value in values) for key, values in space.options.items()):
         raise CaseError(
             f"{source}: no shape fits. num_kv_heads must divide num_heads, "
-            'and causal_align = "bottom_right" needs at least as many keys as queries.'
+            'and a window or causal_align = "bottom_right" needs at least as many keys as queries.'
         )
     return space

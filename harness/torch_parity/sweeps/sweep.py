@@ -42,6 +42,7 @@ def run_sweep(
     counts: Counter[str] = Counter()
     passed: list[Attempt] = []
     failure = None
+    varied = [key for key in space.options if key != "values"] + ["values"] * (not subject.self_export)
     with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
         run = functools.partial(attempt, subject, space, scratch)
         attempts = itertools.starmap(run, draws(space, seed))
@@ -56,12 +57,12 @@ def run_sweep(
             assert result is not None
             if result.error and smallest.stderr:
                 result = replace(result, error=f"{result.error}\nIts last output:\n{smallest.stderr}")
-            shape = {key: smallest.settings[key] for key in (*SHAPE, *_varied(space))}
+            shape = {key: smallest.settings[key] for key in (*SHAPE, *varied)}
             replay = (*_replay(subject, smallest, path), rerun(seed))
             failure = SweepFailure(path, shape, replace(result, path=path), replay, passes_with)
             break
 
-    keys = dict.fromkeys([*SHAPE, *_varied(space), "precision"]) if passed else {}
+    keys = dict.fromkeys([*SHAPE, *varied, "precision"]) if passed else {}
     names = [[output.name for output in one.result.outputs] for one in passed if one.result]
     return SweepResult(
         "fail" if failure else "pass" if 2 * len(passed) >= examples else "inconclusive",
@@ -74,10 +75,6 @@ def run_sweep(
         compared=tuple(name for name in (names[0] if names else ()) if all(name in others for others in names)),
         failure=failure,
     )
-
-
-def _varied(space: Space) -> list[str]:
-    return [key for key in space.options if key != "values"] + ["values"]
 
 
 def _judged(attempts: Iterator[Attempt], counts: Counter[str]) -> Iterator[Attempt]:

@@ -127,21 +127,24 @@ class _Maker:
             inputs = {"x": (queries, self.width)}
         for name, shape in inputs.items():
             self._sequence(name, self._normal(self._size, self._samples, *shape))
+        if self.kind in DECODERS:
+            padded = self._masks("tgt_mask", "tgt_key_padding_mask", queries, queries)
+            self._masks("memory_mask", "memory_key_padding_mask", queries, keys)
+        else:
+            padded = self._masks("attn_mask", "key_padding_mask", queries, keys)
         if self.s["gradients"]:
-            self._sequence("grad.y", self._normal(1, self._samples, queries, self.width))
-
-        if self.kind not in DECODERS:
-            self._masks("attn_mask", "key_padding_mask", queries, keys)
-            return
-        self._masks("tgt_mask", "tgt_key_padding_mask", queries, queries)
-        self._masks("memory_mask", "memory_key_padding_mask", queries, keys)
+            upstream = self._normal(1, self._samples, queries, self.width)
+            if "q" not in inputs:  # padded queries have no single right answer
+                upstream[padded] = 0
+            self._sequence("grad.y", upstream)
         if self.kind == "transformer":
             self._masks("src_mask", "src_key_padding_mask", keys, keys)
             if "src_key_padding_mask" in self.arrays:
                 self.arrays["memory_key_padding_mask"] = self.arrays["src_key_padding_mask"]
 
-    def _masks(self, pairs_name: str, padding_name: str, queries: int, keys: int) -> None:
-        """No mask hides the first key or a query's own, and no window loses every key, so each query sees one."""
+    def _masks(self, pairs_name: str, padding_name: str, queries: int, keys: int) -> Array:
+        """Gives the padded keys, [B, S]. No mask hides the first key or a whole window, so each query sees one."""
+        padded = np.zeros((self._samples, keys), bool)
         window = self.s.get("sliding_window", 0)
         if (style := self.s["attn_mask"]) != "none":
             hidden = self._rng.random((queries, keys)) < 0.3
@@ -152,12 +155,13 @@ class _Maker:
             shortest = max(1, keys - window + 1) if window else 1
             lengths = self._rng.permutation(np.arange(shortest, keys + 1))
             lengths = np.resize(np.roll(lengths, int(lengths[0] == keys)), self._samples)  # the first sample is padded
-            hidden = np.arange(keys) >= lengths[:, None]
-            hidden = hidden if self.s["batch"] else hidden[0]
+            padded = np.arange(keys) >= lengths[:, None]
+            hidden = padded if self.s["batch"] else padded[0]
             if self.kind in LANGUAGE_MODELS:
                 self.arrays["attention_mask"] = (~hidden).astype(np.int64)
             else:
                 self.arrays[padding_name] = self._mask(style, hidden, np.zeros(hidden.shape))
+        return padded
 
     def _mask(self, style: str, hidden: Array, bias: Array) -> Array:
         if style == "additive":  # a lone 1.0 would be taken for a boolean mask

@@ -150,7 +150,9 @@ class Noise:
     def _softmax(self, step: Step, scores: Tensor) -> Tensor:
         exact: Tensor = step(scores)
         highest = scores.detach().amax(-1, keepdim=True).abs()
-        row_error = (highest * self._us + self._drift(scores.shape[-1])).clamp_max_(1)
+        # A fused backward pass computes the scores again, and divides by the first pass's sum.
+        rounding = self._sum(self._head_dim) if scores.requires_grad else self._us
+        row_error = (highest * rounding + self._drift(scores.shape[-1])).clamp_max_(1)
         probabilities = exact * (row_error * self._normal(*row_error.shape)).exp_()
         if scores.requires_grad:
             self._weighed = _backward_only(scores) * exact.detach().clamp_min(self._tiny), row_error

@@ -210,7 +210,7 @@ CAUSES = [
         "tiles the key/value heads instead of repeating each in place",
         "Give query head h the key/value head h / (H / KV), not h % KV",
         lambda _: [replacing("query head h uses the key/value head h % KV", steps.share_heads, _tiled)],
-        applies=lambda case: case.settings.kind == "llama" or needs.kv_heads(case) < case.dims.heads,
+        applies=lambda case: case.settings.kind == "llama" or case.kv_heads < case.dims.heads,
         needs=(needs.GROUPS,),
     ),
 ]

@@ -48,7 +48,8 @@ def _inverted(case: Case) -> Iterator[Variant]:
     if any(part.dtype == bool for part in arrays):
         other = "ignore" if case.settings.mask_true == "attend" else "attend"
         what = "True in the {} is read the other way round"
-        yield from _on_arrays(case, what, lambda part: ~part if part.dtype == bool else part, mask_true=other)
+        settings = {"mask_true": other} if case.obeys_mask_true else {}
+        yield from _on_arrays(case, what, lambda part: ~part if part.dtype == bool else part, **settings)
     if any(part.dtype != bool and hidden(part).any() for part in arrays):
         what = "the {} hides the keys that it should keep, and keeps those that it should hide"
         yield from (variant.audited(None) for variant in _on_arrays(case, what, lambda part: ~hidden(part)))
@@ -203,7 +204,7 @@ CAUSES = [
     Cause(
         "mask-inverted",
         "reads True in a mask the other way",
-        "In torch.nn, True hides a key. Invert the mask",
+        "Invert the mask: True hides a key in torch.nn, but 1 keeps it in attention_mask",
         _inverted,
         needs=(needs.BOOLEAN_MASK,),
         empties_rows=True,

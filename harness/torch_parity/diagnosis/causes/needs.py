@@ -70,7 +70,7 @@ NORM_WEIGHTS = Need(
     "fill each norm's weight and bias with its own random values",
 )
 GROUPS = Need(
-    lambda case: 1 < kv_heads(case) < case.dims.heads,
+    lambda case: 1 < case.kv_heads < case.dims.heads,
     "no case has several groups of several heads",
     "add a case with 4 query heads and 2 key/value heads",
 )
@@ -84,7 +84,3 @@ LARGE_SCORES = Need(lambda case: False, "no score is large enough to overflow", 
 SMALL_INPUTS = Need(
     lambda case: False, "eps is too small beside the variance to show", "add a case with inputs and biases near 0.003"
 )
-
-
-def kv_heads(case: Case) -> int:
-    return case.weights.shape(case.attention_prefixes[0] + "w_k.weight")[0] // case.dims.head_dim

@@ -96,7 +96,7 @@ CAUSES = [
         "reads a packed projection as `[H,3,D]`",
         "Pack all queries, then all keys, then all values: [3,H,D]",
         _interleaved,
-        applies=lambda case: case.settings.kind != "llama" and needs.kv_heads(case) == case.dims.heads,
+        applies=lambda case: case.settings.kind != "llama" and case.kv_heads == case.dims.heads,
         needs=(needs.HEADS,),
     ),
 ]
