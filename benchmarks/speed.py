@@ -133,7 +133,7 @@ def features(root):
         seconds = {door: [] for door in ("pytest", "command", "Python")}
         for size in usual, 10 * usual:
             folder, lines, status = work(size)
-            for door, (taken, _) in zip(lines, measure(folder, list(lines.values()), status), strict=True):
+            for door, (taken, _) in zip(lines, measure(folder, list(lines.values()), status, rounds=3), strict=True):
                 seconds[door].append(f"{taken:.1f}")
         row(title, f"{usual} / {10 * usual:,}", *(" / ".join(both) for both in seconds.values()))
 

@@ -1,4 +1,4 @@
-"""The folders of cases that the speed benchmark times. Their outputs come from torch and transformers."""
+"""The folders of cases that the speed benchmark times. Their outputs come from torch, or for Llama from the package."""
 
 import numpy as np
 import torch

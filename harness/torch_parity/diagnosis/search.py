@@ -126,7 +126,13 @@ class Search:
             for layer in layers
         ]
         mixed = [fault for pair in itertools.zip_longest(in_layers, in_parts) for fault in pair if fault]
-        return self._verified(self._trials([(fault,) for fault in mixed], "faults in one part only", share=0.7))
+        # A costly search stops at the first batch with a match; a cheap one looks for its equals too.
+        size = 2 * len(layers) if self._allowed <= WANTED_RUNS and len(layers) > 1 else len(mixed) + 1
+        for start in range(0, len(mixed), size):
+            batch: list[tuple[Fault, ...]] = [(fault,) for fault in mixed[start : start + size]]
+            if found := self._verified(self._trials(batch, "faults in one part only", share=0.7)):
+                return found
+        return []
 
     def _in_parts(self, cause: Cause, variant: Variant) -> list[Variant]:
         sites = {}

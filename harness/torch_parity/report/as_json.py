@@ -25,6 +25,7 @@ def _case(result: Result) -> dict[str, Any]:
         "outputs": outputs,
         "explanations": [asdict(explanation) for explanation in result.explanations],
         "pattern": result.diagnosis.pattern,
+        "doubt": result.diagnosis.doubt,
         "not_tried": result.diagnosis.not_tried,
         "first_wrong_layer": result.first_wrong_layer,
         "kind": result.kind,
