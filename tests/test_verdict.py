@@ -28,6 +28,12 @@ def test_correct_gradients_raise_no_alarm(precision):
             assert result.status in ("pass", "inconclusive"), result
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fused_backward_pass_on_large_scores(seed):
+    made = drawn("encoder_layer", seed, gradients=True, batch=0, query_len=68, num_heads=1, head_dim=24)
+    assert made.having({"x": made.arrays["x"] + 10}).computed().check(diagnose=False)
+
+
 @pytest.mark.parametrize("cause", gradients.FAULTS)
 def test_a_faulty_backward_pass_is_caught_and_named(cause):
     with gradients.planted(cause):

@@ -44,7 +44,7 @@ class Noise:
         self._u, self._tiny = FORMATS[self._precision]
         self._us = min(self._u, FORMATS["float32"].roundoff)  # sums are at least this exact
         self._tokens = case.dims.batch * max(case.dims.queries, case.dims.keys)
-        self._head_dim = case.dims.head_dim
+        self._head_dim, self._has_backward = case.dims.head_dim, case.wants_gradients
         self._generator = torch.Generator("cpu").manual_seed(SEED)
         self._pool = self._draw((0,))
         self._repetitive = case.upstream is not None and _is_repetitive(to_tensor(case.upstream[1], torch.float32))
@@ -150,12 +150,11 @@ class Noise:
     def _softmax(self, step: Step, scores: Tensor) -> Tensor:
         exact: Tensor = step(scores)
         highest = scores.detach().amax(-1, keepdim=True).abs()
-        # A fused backward pass computes the scores again, and divides by the first pass's sum.
-        rounding = self._sum(self._head_dim) if scores.requires_grad else self._us
-        row_error = (highest * rounding + self._drift(scores.shape[-1])).clamp_max_(1)
+        row_error = (highest * self._us + self._drift(scores.shape[-1])).clamp_max_(1)
         probabilities = exact * (row_error * self._normal(*row_error.shape)).exp_()
-        if scores.requires_grad:
-            self._weighed = _backward_only(scores) * exact.detach().clamp_min(self._tiny), row_error
+        if self._has_backward:  # a fused one computes the scores again, and divides by the first pass's sum
+            again = (row_error + highest * self._sum(self._head_dim)).clamp_max_(1)
+            self._weighed = _backward_only(scores) * exact.detach().clamp_min(self._tiny), again
         return self._rounded(probabilities)
 
     def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
@@ -163,15 +162,22 @@ class Noise:
         half_accumulator = self._u * math.sqrt(keys) / 2 if self._precision == "float16" else 0
         mixed: Tensor = step(probabilities, v)
         if self._weighed is not None:
-            # The scores' gradient is p * (g @ v - g @ mixed), of two sums that are rounded apart and nearly cancel.
-            # So its error follows their terms, not their difference.
-            (p, row_error), self._weighed = self._weighed, None
-            rounding = math.hypot(self._u, self._sum(self._head_dim))
-            by_key = (p * self._normal(*p.shape)) @ (v.detach() * self._normal(*v.shape)) * rounding
-            row_error = row_error + rounding + self._u * (keys / 4 if self._repetitive else math.sqrt(keys) / 2)
-            by_row = p.sum(-1, keepdim=True) * mixed.detach() * self._normal(*mixed.shape) * row_error
-            mixed = mixed + by_key + by_row
+            mixed = mixed + self._attention_backward(*self._weighed, probabilities.detach(), v, mixed.detach())
+            self._weighed = None
         return self._rounded(mixed, self._drift(keys) + half_accumulator, max(queries, v.shape[-1]))
+
+    def _attention_backward(self, slope: Tensor, row_error: Tensor, p: Tensor, v: Tensor, mixed: Tensor) -> Tensor:
+        """Zero, with errors for the gradients of the values and, through `slope`, of the scores.
+
+        The second is p * (g @ v - g @ mixed). The two sums are rounded apart and nearly cancel, so its error follows
+        their terms, not their difference.
+        """
+        keys, rounding = p.shape[-1], math.hypot(self._u, self._sum(self._head_dim))
+        of_values = (p @ _backward_only(v)) * (row_error * self._normal(*row_error.shape))
+        by_key = (slope * self._normal(*p.shape)) @ (v.detach() * self._normal(*v.shape)) * rounding
+        row_error = row_error + rounding + self._u * (keys / 4 if self._repetitive else math.sqrt(keys) / 2)
+        by_row = slope.sum(-1, keepdim=True) * mixed * self._normal(*mixed.shape) * row_error
+        return of_values + by_key + by_row
 
     def _mean(self, step: Step, x: Tensor) -> Tensor:
         width = x.shape[-1]
