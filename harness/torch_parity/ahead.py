@@ -46,7 +46,7 @@ class Ahead:
                 ours, theirs = context.Pipe(duplex=False)
                 self._pipes.append(ours)
                 helper = context.Process(target=self._help, args=(share, options, theirs), daemon=True)
-                with theirs, warnings.catch_warnings(action="ignore"):  # about NumPy's threads, which survive a fork
+                with theirs, warnings.catch_warnings(action="ignore"):  # about NumPy's threads, which are fork-safe
                     helper.start()
                 self._helpers.append(helper)
         except OSError:

@@ -81,7 +81,7 @@ def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
 
 
 def _member(origin: Origin, path: str, head: bytes, info: zipfile.ZipInfo) -> Stored:
-    """Read at its offset: opening a small member through `zipfile` takes longer than the forward pass that uses it."""
+    """Read at its offset: for a small case, `ZipFile.open` would add a sixth to the whole check."""
 
     def read(count: int = info.file_size) -> bytes:
         try:

@@ -76,7 +76,7 @@ class Probe:
         case = self.case
         errors = [difference(case, out, self._values[out.name], outputs[out.name]).reshape(-1) for out in case.outputs]
         z: Array = np.concatenate(errors) / self._unit
-        return z if np.abs(z).max() < BROKEN else np.minimum(np.nan_to_num(z, nan=0), BROKEN).clip(-BROKEN)
+        return z if np.abs(z).max() < BROKEN else np.nan_to_num(z, nan=0).clip(-BROKEN, BROKEN)
 
     def residual(self, patches: Sequence[Patch]) -> Array | None:
         """The user's output minus the changed model's, in units of noise."""

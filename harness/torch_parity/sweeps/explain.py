@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..checking import Options, check_folder
 from ..report.text import describe_case
-from ..results import Diagnosis, Result
+from ..results import Result
 from .attempt import Attempt, case_folder
 from .space import SHAPE
 
@@ -54,4 +54,5 @@ def explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Res
         for one in explanations
     )
     patterns = dict.fromkeys([result.diagnosis.pattern, larger.diagnosis.pattern])
-    return replace(result, diagnosis=Diagnosis(worded, f" In {where}: ".join(patterns), larger.diagnosis.not_tried))
+    diagnosis = replace(larger.diagnosis, explanations=worded, pattern=f" In {where}: ".join(patterns))
+    return replace(result, diagnosis=diagnosis)

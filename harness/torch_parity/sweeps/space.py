@@ -136,6 +136,7 @@ def _applies(key: str, kind: str) -> bool:
         "num_layers": kind not in ("mha", *SINGLE_LAYERS),
         "dim_feedforward": kind != "mha",
         "vocab_size": kind in LANGUAGE_MODELS,
+        "self_attention": kind == "mha",
         "kdim": kind == "mha",
         "vdim": kind == "mha",
     }.get(key, True)

@@ -37,9 +37,8 @@ def _scales(case: Case) -> Iterator[Variant]:
 
 def _fitted_scales(case: Case) -> Iterator[Fit]:
     dims, usual = case.dims, case.dims.head_dim**-0.5
-    if (
-        dims.batch * dims.queries * dims.heads * min(dims.keys - 1, dims.head_dim) >= 3
-    ):  # some scale fits any one probability
+    free_values = dims.batch * dims.queries * dims.heads * min(dims.keys - 1, dims.head_dim)
+    if free_values >= 3:  # some scale fits any one probability
         yield Fit(lambda scale: setting(f"scores are multiplied by {scale:.7g}", scale=scale), usual / 300, usual * 100)
         yield Fit(lambda scale: setting(f"scores are multiplied by {-scale:.7g}", scale=-scale), usual / 4, usual * 4)
 
