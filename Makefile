@@ -9,7 +9,7 @@ demo: .venv/package
 	$(BIN)/parity audit fixtures
 
 test: .venv/development tools
-	$(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -10,7 +10,9 @@ import torch
 
 import plain_torch
 import torch_parity
-from torch_parity.cases.stored import to_numpy
+from torch_parity.cases.build import build_case
+from torch_parity.cases.settings import state
+from torch_parity.cases.stored import from_memory, to_numpy
 from torch_parity.sweeps.space import make_space
 from torch_parity.sweeps.values import Example, make_arrays
 
@@ -55,6 +57,17 @@ def drawn(kind="mha", seed=0, **fixed):
 
 def case(kind="mha", seed=0, **fixed):
     return drawn(kind, seed, **fixed).computed()
+
+
+def built(made, **options):
+    """As the package holds it."""
+    return build_case(list(from_memory(made.arrays)), state(made.settings, "the test"), **options)
+
+
+def filled(made, values):
+    """Each named array gets these values, broadcast to its shape."""
+    arrays = {name: np.broadcast_to(value, made.arrays[name].shape) for name, value in values.items()}
+    return made.having({name: array.astype(np.float32, order="C") for name, array in arrays.items()})
 
 
 def causes(result):

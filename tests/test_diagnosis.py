@@ -3,14 +3,12 @@ import pytest
 import torch
 
 import accuracy
+import helpers
 import variants
 from helpers import case, causes, drawn, random
-from torch_parity.cases.build import build_case
-from torch_parity.cases.settings import state
-from torch_parity.cases.stored import from_memory
 from torch_parity.diagnosis import search
 from torch_parity.diagnosis.causes import CAUSES
-from torch_parity.diagnosis.probe import try_changes
+from torch_parity.diagnosis.probe import Probe, try_changes
 from torch_parity.reference.tensors import Tensors
 from torch_parity.sweeps.values import Example
 
@@ -124,6 +122,26 @@ def test_the_work_is_bounded_and_what_was_not_tried_is_said(monkeypatch):
     assert "Not tried" in result.message
 
 
+def test_a_long_causal_case_is_searched_on_its_first_tokens(monkeypatch):
+    lengths, residual = [], Probe.residual
+
+    def watched(probe, patches):
+        lengths.append(probe.case.dims.queries)
+        return residual(probe, patches)
+
+    monkeypatch.setattr(Probe, "residual", watched)
+    made = drawn("encoder_layer", batch=2, query_len=1100, is_causal=True, activation="gelu")
+    assert causes(made.computed(activation="silu").check()) == [("activation",)]
+    assert set(lengths) == {12}
+
+
+def test_a_cause_that_fits_only_the_first_tokens_is_not_claimed():
+    made = drawn("encoder_layer", batch=2, query_len=1100, is_causal=True, activation="gelu")
+    made = made.computed(activation="silu")
+    made.arrays["y"][:, 1000] += 0.5
+    assert causes(made.check()) == []
+
+
 def test_a_failure_is_not_diagnosed_on_request():
     result = drawn().computed(is_causal=True).check(diagnose=False)
     assert (result.status, causes(result)) == ("fail", [])
@@ -144,7 +162,7 @@ def test_every_cause_fails_some_case_and_is_found_again(cause):
     """This holds the search to the entries. The tests above hold entries to faults that were written apart."""
     for options in WITNESSES:
         made = drawn(**options)
-        built = build_case(list(from_memory(made.arrays)), state(made.settings, "the test"), every_output=True)
+        built = helpers.built(made, every_output=True)
         for variant in list(cause.variants(built))[:1] if cause.applies(built) else ():
             if (found := try_changes(built, Tensors(built.weights), variant.patches, torch.float64)) is None:
                 continue

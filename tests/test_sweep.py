@@ -247,9 +247,9 @@ def test_self_export_must_export_the_shape_that_was_asked_for(tmp_path):
     assert torch_parity.sweep(exporting(), self_export=True, examples=15, seed=0).examples == 15
     options = {"kind": "encoder_layer", "vary": ["self_attention"], "save": tmp_path}  # which only mha has
     assert torch_parity.sweep(exporting(), self_export=True, examples=5, seed=0, **options)
-    with pytest.raises(AssertionError, match="key_len = 3, not 1"):
+    with pytest.raises(AssertionError, match="has key_len = 1, but the arrays have key_len = 3"):
         torch_parity.sweep(exporting(key_len=3), self_export=True, save=tmp_path)
-    with pytest.raises(AssertionError, match="kdim = 3, not 1"):
+    with pytest.raises(AssertionError, match="has kdim = 1, but the arrays have kdim = 3"):
         torch_parity.sweep(exporting(kdim=3), self_export=True, vary=["kdim"], save=tmp_path)
 
 

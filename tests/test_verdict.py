@@ -1,31 +1,79 @@
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import accuracy
+import careless
 import gradients
 import regimes
 import variants
-from helpers import Made, case, causes, drawn
+from helpers import Made, built, case, causes, drawn, random
 from torch_parity.cases.precision import round_to
+from torch_parity.verdict import rounding
+from torch_parity.verdict.expectation import Expectation
+
+
+def assert_no_alarm(results):
+    """Some drawn cases amplify 16-bit rounding beyond judging, but a verdict that hid behind that would be useless."""
+    statuses = [result.status for result in results]
+    assert [str(result) for result in results if result.status not in ("pass", "inconclusive")] == []
+    assert statuses.count("inconclusive") <= (1 if "16" in results[0].precision else 0)
 
 
 @pytest.mark.parametrize("precision", regimes.PRECISIONS)
 @pytest.mark.parametrize("way", variants.CORRECT)
 def test_correct_cpp_raises_no_alarm(cpp, way, precision):
-    for kind in "mha", "decoder_layer":
-        for example in regimes.examples(5, seed=len(way), kind=kind, precision=precision):
-            result = Made(*example).having({"y": accuracy.computed(cpp(way), example)}).check()
-            assert result.status in ("pass", "inconclusive"), result
+    drawn = (regimes.examples(5, seed=len(way), kind=kind, precision=precision) for kind in ("mha", "decoder_layer"))
+    examples = itertools.chain(*drawn)
+    assert_no_alarm([Made(*one).having({"y": accuracy.computed(cpp(way), one)}).check() for one in examples])
 
 
 @pytest.mark.parametrize("precision", ["float64", *regimes.PRECISIONS])
 def test_correct_gradients_raise_no_alarm(precision):
-    for kind in "mha", "decoder_layer":
-        for example in regimes.examples(5, seed=3, kind=kind, precision=precision, gradients=True):
-            result = Made(*example).computed().check()
-            assert result.status in ("pass", "inconclusive"), result
+    options = {"seed": 3, "precision": precision, "gradients": True}
+    examples = itertools.chain(*(regimes.examples(5, kind=kind, **options) for kind in ("mha", "decoder_layer")))
+    assert_no_alarm([Made(*example).computed().check() for example in examples])
+
+
+def with_error(made, in_sigmas):
+    """The exact output, moved by so many standard deviations of the final estimate of the noise."""
+    expectation = Expectation(built(made))
+    *_, level = expectation.levels()
+    return made.having({"y": expectation.exact["y"] + in_sigmas * level.sigma["y"]})
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("sigmas", "status"), [(1.9, "pass"), (2.1, "fail")])
+def test_the_limit_for_the_rms_error(precision, sigmas, status):
+    made = case("encoder_layer", precision=precision, head_dim=16)
+    result = with_error(made, np.sign(random(3, 5, 32)) * sigmas).check(diagnose=False)
+    assert (result.status, result.score) == (status, pytest.approx(sigmas / 2, abs=0.2 if status == "pass" else 0.01))
+
+
+@pytest.mark.parametrize(("sigmas", "status"), [(5.8, "pass"), (6.2, "fail")])
+def test_the_limit_for_one_element(sigmas, status):
+    error = np.zeros((3, 5, 32))
+    error[1, 2, 3] = sigmas
+    assert with_error(case("encoder_layer", head_dim=16), error).check(diagnose=False).status == status
+
+
+def test_noise_that_is_cut_from_the_pool_is_as_large_and_as_independent(monkeypatch):
+    def sigma():
+        *_, level = Expectation(built(case(query_len=40, key_len=50))).levels()
+        return level.sigma["y"]
+
+    fresh = sigma()
+    monkeypatch.setattr(rounding, "POOLED", 2**11)
+    assert 0 < abs(sigma() / fresh - 1).mean() < 0.1
+
+
+def test_the_relative_rms_error_is_plain_arithmetic():
+    made = case(precision="float64")
+    (output,) = made.having({"y": made.arrays["y"] * 1.25}).check(diagnose=False).outputs
+    assert output.relative_rms_error == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -117,7 +165,7 @@ def test_narrow_attention_maps_do_not_loosen_the_verdict():
 @pytest.mark.parametrize("seed", range(4))
 def test_tf32_that_truncates(seed, monkeypatch):
     def cut(tensor):
-        return (tensor.detach().contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+        return careless.cut(tensor, 10)
 
     def attend(q, k, v, *_):
         return cut((cut(q) @ cut(k).mT * q.shape[-1] ** -0.5).softmax(-1)) @ cut(v)

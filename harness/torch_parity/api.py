@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,10 +85,9 @@ def compute_reference(source: Source, stated: Stated) -> dict[str, Array]:
 
         with host.isolated(case):
             exact = forward.exact(case, tensors.Tensors(case.weights))
-    defined = replace(case, rows=~case.blind_rows)
     for output in case.outputs:
-        if (compared := defined.compared(output)) is not None:
-            exact[output.name] = np.where(compared, exact[output.name], np.nan)
+        if not output.is_gradient:
+            exact[output.name] = np.where(output.spread(case.rows.undefined), np.nan, exact[output.name])
     return {output.name: output.as_exported(exact[output.name]) for output in case.outputs}
 
 

@@ -43,7 +43,11 @@ def check(arguments: Namespace) -> int:
             results.append(replace(result, evidence=None) if result.evidence else result)
             if not arguments.json and (arguments.verbose or not result):
                 say(text.format_result(result, **_style(arguments)) + "\n")
-    print(as_json.cases_json(results) if arguments.json else text.format_summary(one.status for one in results))
+    if arguments.json:
+        print(as_json.cases_json(results))
+    else:
+        notes = [] if arguments.verbose else text.format_notes((one.path, one.notes) for one in results if one)
+        print(*notes, text.format_summary(one.status for one in results), sep="\n")
     if painter:
         html.write_page(arguments.html, entries)
         print(f"report: {text.printable(arguments.html)}", file=sys.stderr)

@@ -2,9 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .cases import coverage
 from .cases.case import Case
 from .cases.parts import split_at_hidden_states
 from .cases.settings import KIND_DEFAULTS, Settings
+from .diagnosis.diagnose import diagnose, explanations
+from .diagnosis.subtle import find_subtle_fault
 from .progress import track
 from .reference.forward import oracle_name
 from .reference.host import isolated
@@ -25,19 +28,24 @@ def examine(path: str, case: Case, options: "Options", tokens_file: str | None) 
         outputs: dict[str, OutputResult] = {}
         failure: tuple[Expectation, list[Comparison]] | None = None
         parts = split_at_hidden_states(case)
+        diagnosis, evidence = Diagnosis(), None
         for part in track(parts, "judging layers") if len(parts) > 1 else parts:
             expectation = Expectation(part)
             comparisons = judge(expectation)
-            outputs |= {one.output.name: summarize(one, expectation.exact[one.output.name]) for one in comparisons}
+            if failure is None and (subtle := find_subtle_fault(expectation, comparisons)):
+                comparisons = [
+                    one._replace(status="fail") if one.output.name == subtle.output else one for one in comparisons
+                ]
+                diagnosis = Diagnosis(explanations(part, subtle.trials), subtle=True)
+            outputs |= {one.output.name: summarize(expectation, one) for one in comparisons}
             if failure is None and any(one.status == "fail" for one in comparisons):
                 failure = expectation, comparisons
         case.weights.check_unread()
         status = worst(output.status for output in outputs.values())
+        if (gaps := coverage.gaps(case)) and status == "pass":
+            status = "inconclusive"
 
-        diagnosis, evidence = Diagnosis(), None
-        if failure and options.diagnose:
-            from .diagnosis.diagnose import diagnose
-
+        if failure and options.diagnose and not diagnosis.subtle:
             diagnosis = diagnose(*failure)
         if status in options.pictured:
             from .diagnosis.evidence import gather
@@ -54,7 +62,9 @@ def examine(path: str, case: Case, options: "Options", tokens_file: str | None) 
         oracle=oracle_name(case),
         rule="allclose" if uses_allclose(case) else "noise",
         outputs=tuple(outputs[output.name] for output in case.outputs),
-        rows_left_out=0 if case.rows is None else int((~case.rows).sum()),
+        rows_left_out=int(case.rows.left_out.sum()),
+        notes=coverage.notes(case),
+        gaps=gaps,
         first_wrong=words,
         first_wrong_layer=layer,
         diagnosis=diagnosis,

@@ -22,7 +22,9 @@ class OutputResult:
     status: Status
     score: float  # the error as a multiple of what rounding can explain; at most 1 passes
     max_abs_error: float
+    relative_rms_error: float  # the error's RMS over the exact output's; unlike the score, it depends on no estimate
     detail: str = ""  # the worst element, or the wrong shape
+    wrong_shape: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Diagnosis:
     pattern: str = ""  # where the error is, and what it looks like
     not_tried: str = ""
     doubt: str = ""  # why the explanations prove little
+    subtle: bool = False  # the error is within the noise, and fails only because a known fault fits it
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Result:
     rule: Literal["noise", "allclose"] = "noise"
     outputs: tuple[OutputResult, ...] = ()
     rows_left_out: int = 0
+    notes: tuple[str, ...] = ()  # what was not compared, or was inferred
+    gaps: tuple[str, ...] = ()  # why outputs that pass are not enough for the case to pass
     first_wrong: str = ""  # the first part of a stack that is wrong on its own, such as "layer 7"
     first_wrong_layer: int | None = None
     diagnosis: Diagnosis = Diagnosis()

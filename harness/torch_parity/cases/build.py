@@ -4,9 +4,11 @@ import numpy as np
 
 from ..errors import CaseError
 from .case import Case, Dimensions, Output
-from .inputs import compared_rows, input_names, take_inputs, take_masks, take_positions, undefined_rows
+from .features import check_stated_features
+from .infer_precision import infer_precision
+from .inputs import input_names, take_inputs, take_masks, take_positions
 from .outputs import OutputShapes
-from .precision import FORMATS
+from .rows import find_rows
 from .settings import KIND_DEFAULTS, Settings, Stated, Statement, stated_value
 from .shapes import ShapeCheck
 from .stored import Stored
@@ -45,8 +47,6 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
 
     positions = take_positions(data, inputs, batching, weights, settings)
     masks = take_masks(data, inputs, batching, settings)
-    undefined = undefined_rows(structure, masks, weights, settings)
-    rows = compared_rows(undefined, masks["self_attn"], inputs)
     first = f"{structure.stack.layers[0].prefix}self_attn." if structure.stack.layers else ""
     batch, queries = next(iter(inputs.values())).shape[:2]
     dims = Dimensions(
@@ -62,7 +62,7 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     widths = {"y": found.output_width, "logits": found.vocabulary}
     shapes = OutputShapes(structure, settings, dims, batching, weights, widths)
     outputs = shapes.take_forward(data)
-    upstream = shapes.take_upstream(gradients, undefined)
+    upstream = shapes.take_upstream(gradients)
     possible = dict(shapes.gradients(inputs, parameters)) if gradients or upstream else {}
     if possible and _is_tied(weights, settings):
         del weights.parameters["lm_head.weight"]
@@ -80,7 +80,13 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     if not settings.precision:
         if "input_ids" in inputs:
             input_types = [parameter.stored.type for parameter in parameters.values()]
-        settings = settings._replace(precision=_infer_precision(outputs, input_types))
+        settings = settings._replace(precision=infer_precision(outputs, input_types))
+    rows = find_rows(structure, masks, weights, settings, inputs)
+    if upstream is not None and (upstream[1].any(-1) & rows.undefined).any():
+        raise CaseError(
+            f"grad.{upstream[0]} is not zero for queries that see no key, so the gradients have no single right "
+            "answer. Set it to zero in those rows."
+        )
     case = Case(
         settings=settings,
         stated=stated,
@@ -93,7 +99,6 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
         positions=positions,
         adds_positions="positions.weight" in weights,
         rows=rows,
-        blind_rows=undefined,
         obeys_mask_true="attention_mask" not in structure.data,
         outputs=tuple(outputs),
         upstream=upstream,
@@ -102,6 +107,7 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     for output in outputs:
         if output.first_row and (compared := case.compared(output)) is not None and not compared.any():
             raise CaseError(f"The masks leave no row of {output.name} with a single right answer.")
+    check_stated_features(case)
     return case
 
 
@@ -153,12 +159,3 @@ def _check_outputs(outputs: list[Output], has_upstream: bool) -> None:
             if has_upstream
             else "The case has gradients, but not the upstream gradient that they came from. Export it as grad.y."
         )
-
-
-def _infer_precision(outputs: list[Output], input_types: list[str]) -> str:
-    # Attention maps are often saved narrow, only to be looked at.
-    telling = [output for output in outputs if output.role != "attention"] or outputs
-    types = [output.stored.type for output in telling if output.stored]
-    if any(name != "float64" for name in input_types):  # a float32 result that was widened on its way out
-        types.append("float32")
-    return max(types, key=lambda name: FORMATS[name].roundoff, default="float64")

@@ -1,13 +1,14 @@
 """A case in canonical form: batched, batch-first, with torch's weight layout."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .masks import Mask
 from .precision import Array
+from .rows import Rows
 from .settings import Settings, Stated
 from .stored import Shape, Stored
 from .structure import Stack
@@ -34,12 +35,21 @@ class Output(NamedTuple):
     def is_gradient(self) -> bool:
         return self.role.endswith("gradient")
 
+    @property
+    def is_final(self) -> bool:
+        return self.name in ("y", "logits")
+
     def select(self, computed: Mapping[str, Array]) -> Array:
         """The counterpart. Noisy runs have one more axis in front."""
         values = computed[self.keys[0]] if len(self.keys) == 1 else np.concatenate([computed[key] for key in self.keys])
         if self.averaged:
             values = values.mean(-3)
         return values[..., self.first_row :, :] if self.first_row else values
+
+    def spread(self, rows: Array) -> Array:
+        """[B, L] in a shape that broadcasts to the canonical values."""
+        own = rows[:, self.first_row :, None]
+        return own[:, None] if self.role == "attention" and not self.averaged else own
 
     def as_exported(self, canonical: Array) -> Array:
         exported = np.empty(self.shape, canonical.dtype)
@@ -69,8 +79,7 @@ class Case:
     masks: Mapping[str, Mask]
     positions: Array | None  # [B or 1, S]
     adds_positions: bool  # learned ones, to the input
-    rows: Array | None  # [B, L]: the rows that are compared; None for all
-    blind_rows: Array  # [B or 1, L]: of the others, those that see no key, or a row that sees none
+    rows: Rows
     obeys_mask_true: bool  # an attention_mask does not
     outputs: tuple[Output, ...]
     upstream: tuple[str, Array] | None  # "y" or "logits", and its gradient
@@ -110,9 +119,14 @@ class Case:
     def wants_gradients(self) -> bool:
         return any(output.is_gradient for output in self.outputs)
 
+    def with_outputs(self, outputs: Iterable[Output]) -> "Case":
+        return replace(self, outputs=tuple(outputs))
+
     def compared(self, output: Output) -> Array | None:
         """Which of an output's elements are compared, in a shape that broadcasts to it. None for all."""
-        if self.rows is None or output.is_gradient:
+        if output.is_gradient or not self.rows.left_out.any():
             return None
-        rows = self.rows[:, output.first_row :, None]
-        return rows[:, None] if output.role == "attention" and not output.averaged else rows
+        return output.spread(~self.rows.left_out)
+
+    def must_be_finite(self, output: Output) -> Array:
+        return output.spread(~self.rows.may_be_nan)

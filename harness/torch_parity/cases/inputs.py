@@ -1,4 +1,4 @@
-"""Reads a case's inputs and masks into batch-first form, and finds the rows that have a single right answer."""
+"""Reads a case's inputs and masks into batch-first form."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import CaseError
-from .masks import Mask, hidden, read_mask, shape_padding, shape_pairs
+from .masks import Mask, read_mask, shape_padding, shape_pairs
 from .precision import Array
 from .settings import LANGUAGE_MODELS, Settings
 from .stored import INTEGER_TYPES, Shape, Stored, as_floats, check_finite
-from .structure import DECODERS, Structure, missing_error
+from .structure import DECODERS, missing_error
 from .weights import Weights
 
 MAX_SCORES = 2**36  # B x H x L x S: 32,768 tokens with 64 heads
@@ -156,41 +156,3 @@ def take_masks(
     if settings.kind == "transformer":
         masks["encoder"] = take("src_mask", "src_key_padding_mask", keys, keys, own=False)
     return masks
-
-
-def undefined_rows(structure: Structure, masks: Mapping[str, Mask], weights: Weights, settings: Settings) -> Array:
-    """[B or 1, L]: the queries that see no key, and those that see such a row in a later layer."""
-
-    def through(prefix: str, mask: Mask, keys: Array | None) -> Array:
-        return mask.undefined_rows(keys, settings.add_zero_attn or f"{prefix}bias_k" in weights)
-
-    if structure.kind == "mha":
-        return through("", masks["self_attn"], None)
-    memory = None
-    for stack, mask in (structure.encoder, masks.get("encoder")), (structure.stack, masks["self_attn"]):
-        if mask is None:
-            continue
-        rows = np.zeros((1, mask.queries), bool)
-        for layer in stack.layers:
-            before, rows = rows, rows | through(f"{layer.prefix}self_attn.", mask, rows)
-            if stack is structure.stack and "cross_attn" in masks:
-                rows = rows | through(f"{layer.prefix}cross_attn.", masks["cross_attn"], memory)
-            if not (rows ^ before).any():
-                break
-        memory = rows
-    return rows
-
-
-def compared_rows(undefined: Array, mask: Mask, inputs: Mapping[str, Array]) -> Array | None:
-    """[B, L]: the rows that are neither undefined nor padded queries of a self-attention. None if all are compared."""
-    left_out = undefined
-    if mask.padding is not None and ("q" not in inputs or np.array_equal(inputs["q"], inputs["k"])):
-        left_out = left_out | hidden(mask.padding)[:, 0, 0]
-    if not left_out.any():
-        return None
-    if left_out.all():
-        raise CaseError(
-            "The masks leave no row with a single right answer: every query is padded or sees no key. "
-            'If True or 1 means "attend" in your masks, set mask_true = "attend".'
-        )
-    return np.broadcast_to(~left_out, next(iter(inputs.values())).shape[:2])

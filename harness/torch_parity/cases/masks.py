@@ -63,7 +63,7 @@ class Mask(NamedTuple):
                 total += part
         return total
 
-    def undefined_rows(self, undefined_keys: Array | None, has_spare_key: bool) -> Array:
+    def undefined_rows(self, undefined_keys: Array | None, has_spare_key: bool, hiding: float) -> Array:
         """[B or 1, L]: the queries that, in some head, see no key, or see one whose own row has no right answer."""
         if undefined_keys is not None and not undefined_keys.any():
             undefined_keys = None
@@ -72,7 +72,7 @@ class Mask(NamedTuple):
         found = []
         for start, stop in blocks(self.queries, self.planes * self.keys):
             bias = self.bias(start, stop)
-            seen = np.ones((1, 1, 1, self.keys), bool) if bias is None else bias > HIDING_BIAS
+            seen = np.ones((1, 1, 1, self.keys), bool) if bias is None else bias > hiding
             rows = np.asarray(~seen.any(-1) & (not has_spare_key))
             if undefined_keys is not None:
                 rows = rows | (seen & undefined_keys[:, None, None]).any(-1)

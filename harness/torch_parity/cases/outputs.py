@@ -92,7 +92,7 @@ class OutputShapes:
             if name in exported
         ]
 
-    def take_upstream(self, exported: dict[str, Stored], undefined: Array) -> tuple[str, Array] | None:
+    def take_upstream(self, exported: dict[str, Stored]) -> tuple[str, Array] | None:
         """Remove `grad.y` or `grad.logits` from `exported`."""
         for name in "logits", "y":
             if name in exported and (output := self.forward(name)):
@@ -101,13 +101,7 @@ class OutputShapes:
                     raise CaseError(
                         f"{stored.origin} has the shape {list(stored.shape)}, but {name} has {list(output.shape)}."
                     )
-                values = output.view(read_floats(stored, self.settings))
-                if (values.any(-1) & undefined).any():
-                    raise CaseError(
-                        f"{stored.origin} is not zero for queries that see no key, so the gradients have no single "
-                        "right answer. Set it to zero in those rows."
-                    )
-                return name, values
+                return name, output.view(read_floats(stored, self.settings))
         return None
 
     def _filled(self, output: Output, stored: Stored) -> Output:

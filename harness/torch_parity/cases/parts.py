@@ -51,8 +51,7 @@ def _usable(case: Case, output: Output) -> Array | None:
     if FORMATS[output.stored.type].roundoff > FORMATS[case.settings.precision].roundoff:
         return None
     values = output.values.astype(np.float64)
-    if case.rows is not None:  # whatever a left-out row holds must not reach the others
-        values[~case.rows] = 0
+    values[case.rows.left_out] = 0  # whatever those hold must not reach the others
     return values if np.isfinite(values).all() else None
 
 
@@ -73,7 +72,7 @@ def first_tokens(case: Case, count: int) -> Case:
         inputs={**case.inputs, main: case.inputs[main][:, :count]},
         masks=masks,
         positions=None if case.positions is None else case.positions[:, :count],
-        rows=None if case.rows is None else case.rows[:, :count],
+        rows=case.rows.first(count),
         outputs=outputs,
         upstream=None,
     )

@@ -44,6 +44,9 @@ class Settings(NamedTuple):
     weight_layout: str | None = None
     mask_true: str | None = None
     precision: str = ""
+    accumulator: str = "float32"
+    function_error: float = 0.0  # 0 stands for a few roundings
+    partial_outputs: bool = False
     rtol: float | None = None
     atol: float | None = None
 
@@ -75,13 +78,13 @@ def _flag(value: Any) -> bool:
     return str(value).lower() == "true"
 
 
-def _number(kind: type, lowest: float, wanted: str) -> Callable[[Any], Any]:
+def _number(kind: type, lowest: float, wanted: str, highest: float = math.inf) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        if not (math.isfinite(number) and number >= lowest and kind(number) == number):
+        if not (math.isfinite(number) and lowest <= number <= highest and kind(number) == number):
             raise ValueError(wanted)
         return kind(number)
 
@@ -156,6 +159,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "weight_layout": _choice("out_in", "in_out"),
     "mask_true": _choice("ignore", "attend"),
     "precision": _choice(*FORMATS),
+    "accumulator": _choice("float32", "float16", "bfloat16"),
+    "function_error": _number(float, 0, "a relative error from 0 to 0.1", highest=0.1),
+    "partial_outputs": _flag,
     "rtol": _AMOUNT,
     "atol": _AMOUNT,
     # Which arrays make up the case.
@@ -166,7 +172,6 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "embed_dim": _COUNT,
     "dim_feedforward": _COUNT,
     "num_layers": _COUNT,
-    # Stated by a sweep; no verdict depends on them.
     "batch": _COUNT,
     "query_len": _SIZE,
     "key_len": _SIZE,
@@ -179,8 +184,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "self_attention": _flag,
     "attn_mask": _choice(*MASK_STYLES),
     "key_padding_mask": _choice(*MASK_STYLES),
-    "values": _choice(*VALUE_STYLES),
     "gradients": _flag,
+    # Stated by a sweep; no verdict depends on them.
+    "values": _choice(*VALUE_STYLES),
     "seed": _COUNT,
 }
 

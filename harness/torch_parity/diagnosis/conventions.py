@@ -17,6 +17,7 @@ from ..reference.host import isolated
 from ..verdict.expectation import Expectation
 from ..verdict.judge import difference, judge
 from .diagnose import prepare_search
+from .subtle import find_subtle_fault
 
 MOST_HEADS = 128
 MOST_STEPS = 6
@@ -83,6 +84,11 @@ class Conventions:
             with isolated(case := readable[1]):
                 expectation = Expectation(case)
                 comparisons = judge(expectation)
+                if subtle := find_subtle_fault(expectation, comparisons):
+                    if not (settings := subtle.trials[0].faults[0][1].settings):
+                        return None
+                    guess = guess | dict(settings)
+                    continue
                 if all(comparison.status == "pass" for comparison in comparisons):
                     return guess
                 if (search := prepare_search(expectation, comparisons, settings_only=True)) is None:

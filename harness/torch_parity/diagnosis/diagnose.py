@@ -10,10 +10,9 @@ from ..cases.parts import first_tokens
 from ..results import Diagnosis, Explanation
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge
-from .causes.entry import Variant
+from .arithmetic import looser_arithmetic
 from .causes.rounding import PRECISION
 from .pattern import describe, wrong_along
-from .precision import narrower_type
 from .probe import Probe, Trial
 from .search import Search
 
@@ -43,14 +42,12 @@ def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnos
     if (search := prepare_search(expectation, comparisons, settings_only=False)) is None:
         return Diagnosis(pattern=pattern)
     if found := search.run():
-        return Diagnosis(_explanations(search.whole, found), pattern, doubt=_doubt(first))
+        return Diagnosis(explanations(search.whole, found), pattern, doubt=_doubt(first))
     case, probe = search.whole, search.probe
     failed = [one for one in failed if any(one.output is output for output in case.outputs)]
     structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
-    if not structured and not math.isinf(first.score) and (name := narrower_type(case, failed)):
-        what = f"values are rounded to {name}{' or tf32' if name == 'float16' else ''} along the way"
-        trial = Trial(((PRECISION, Variant(what, (), {"precision": name})),), 0)
-        return Diagnosis(_explanations(case, [trial]), pattern)
+    if not math.isinf(first.score) and (looser := looser_arithmetic(case, failed, probe, structured=structured)):
+        return Diagnosis(explanations(case, [Trial(((PRECISION, looser),), 0)]), pattern)
     return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
 
 
@@ -87,7 +84,7 @@ def _short(case: Case, first: Comparison) -> Expectation | None:
     return expectation if any(one.status == "fail" for one in judge(expectation)) else None
 
 
-def _explanations(case: Case, trials: list[Trial]) -> tuple[Explanation, ...]:
+def explanations(case: Case, trials: list[Trial]) -> tuple[Explanation, ...]:
     by_causes: dict[frozenset[str], list[Trial]] = {}
     for trial in trials:
         by_causes.setdefault(frozenset(cause.id for cause, _ in trial.faults), []).append(trial)

@@ -57,7 +57,7 @@ def _maps(case: Case, sample: int, wrong: set[str]) -> tuple[tuple[AttentionMaps
     computed = forward.exact(replace(case, outputs=wanted), Tensors(case.weights))
 
     def one_sample(values: Array, first_row: int) -> Array:
-        rows = True if case.rows is None else case.rows[sample, first_row:, None]
+        rows = ~case.rows.left_out[sample, first_row:, None]
         return np.where(rows, values[sample].astype(np.float64), np.nan).reshape(-1, *values.shape[-2:])[:MOST_HEADS]
 
     maps = []

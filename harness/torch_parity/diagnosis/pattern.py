@@ -24,6 +24,12 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
     if z is None or error is None or output.values is None:
         return _wrong_shape(output)
     values = output.values.astype(np.float64)
+    compared = case.compared(output)
+    if compared is not None and np.isinf(error).any() and np.isfinite(np.where(compared, error, 0)).all():
+        return (
+            f"{output.name} is not finite in rows that are padded or masked. Their values are not compared, but "
+            "torch's are finite, and a NaN there reaches every row of the next layer, as 0 * NaN. Write zeros."
+        )
     wrong = np.abs(z) > min(MAX_Z, np.abs(z).max() / 2)
     if wrong.sum() == 1 and z.size > 1:
         place = ", ".join(

@@ -16,7 +16,8 @@ CONFIRM = """\
 # Proposed by `parity init`. These values were inferred from your output, so they describe what your code does,
 # which need not be what you intended. Confirm each one: a bug that is written down here will pass."""
 # More often a bug than a convention, or a wider tolerance: the user must switch these on.
-_DOUBTFUL = ("scale", "scale_by_layer", "add_zero_attn", "position_offset", "sliding_window", "precision")
+_DOUBTFUL = {"scale", "scale_by_layer", "add_zero_attn", "position_offset", "sliding_window"}
+_DOUBTFUL |= {"precision", "accumulator", "function_error"}
 _LEAVES = ("weight", "bias", "kernel", "gamma", "beta", "scale")
 _SHORT_LEAVES = {"w": "weight", "b": "bias"}  # as in qkvw and qkvb
 _ATTENTION_WORDS = {

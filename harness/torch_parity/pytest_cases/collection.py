@@ -13,6 +13,7 @@ from ..cases.files import is_array_file
 from ..cases.folders import is_within
 from ..cases.settings import parse_assignments, state
 from ..errors import CaseError
+from ..report.text import format_notes
 from .nodes import Checker, Suite
 
 _CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt")
@@ -97,6 +98,14 @@ class CasesPlugin:
                 inside = [path for path in ignored if not any(is_within(folder, path) for folder in folders)]
                 report.result.append(Suite.at(collector, root, folders, inside, self._checker))
         return report
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        passes = [
+            (report.nodeid, [note for key, note in report.user_properties if key == "parity_note"])
+            for report in terminalreporter.stats.get("passed", ())
+        ]
+        for line in format_notes(passes):
+            terminalreporter.write_line(f"parity {line}")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._checker.expect(session.items)

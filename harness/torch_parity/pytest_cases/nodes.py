@@ -90,6 +90,11 @@ class CaseItem(pytest.Item):
         self.user_properties.append(("parity_status", result.status))
         if result.score is not None:
             self.user_properties.append(("parity_score", round(result.score, 3) if result.score < math.inf else "inf"))
+        for output in result.outputs:
+            self.user_properties.append(
+                (f"parity_relative_rms_error.{output.name}", f"{output.relative_rms_error:.3g}")
+            )
+        self.user_properties += [("parity_note", note) for note in result.notes]
         if self._checker.painter:
             self.entry = self._checker.painter.entry(result)
         if not result:

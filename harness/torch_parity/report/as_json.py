@@ -15,7 +15,7 @@ def _finite(number: float) -> float | None:
 
 def _case(result: Result) -> dict[str, Any]:
     outputs = [
-        {**vars(output), "score": _finite(output.score), "max_abs_error": _finite(output.max_abs_error)}
+        {key: _finite(value) if isinstance(value, float) else value for key, value in vars(output).items()}
         for output in result.outputs
     ]
     return {
@@ -33,6 +33,7 @@ def _case(result: Result) -> dict[str, Any]:
         "shape": result.shape,
         "oracle": result.oracle,
         "rows_left_out": result.rows_left_out,
+        "notes": result.notes,
         "settings": {key: {"value": value, "source": source} for key, (value, source) in result.settings.items()},
     }
 

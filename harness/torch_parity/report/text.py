@@ -40,10 +40,13 @@ def findings(result: Result) -> list[str]:
     if result.status == "pass":
         return []
     if result.status == "inconclusive":
-        return [
-            f"The error is within {result.precision} rounding noise, but over a tenth of the output, so this case "
-            "cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
-        ]
+        reasons = list(result.gaps)
+        if any(output.status == "inconclusive" for output in result.outputs):
+            reasons.append(
+                f"The error is within {result.precision} rounding noise, but over a tenth of the output, so this case "
+                "cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
+            )
+        return reasons
     lines, diagnosis = [], result.diagnosis
     if result.first_wrong:
         lines.append(f"The first part that is wrong on its own is {result.first_wrong}.")
@@ -52,9 +55,11 @@ def findings(result: Result) -> list[str]:
         stated = " and ".join(toml_line(key, value) for key, value in best.settings.items())
         lines += [best.summary, best.fix + f" Or set {stated}, if that is what you intend." * bool(stated)]
         lines += [other.summary.replace("Your output matches torch", "It also matches", 1) for other in others[:3]]
+        if diagnosis.subtle:
+            lines.append("The error is no larger than rounding could make it, but it follows this fault too closely.")
         lines += [diagnosis.doubt] * bool(diagnosis.doubt)
     elif diagnosis.pattern:
-        comparable = any(output.status == "fail" and not output.detail.startswith("has") for output in result.outputs)
+        comparable = any(output.status == "fail" and not output.wrong_shape for output in result.outputs)
         lines.append(("No known cause reproduces your output. " if comparable else "") + diagnosis.pattern)
         if diagnosis.not_tried:
             lines.append(f"Not tried, to bound the time: {diagnosis.not_tried}.")
@@ -73,7 +78,7 @@ def times(score: float) -> str:
 
 def measure(result: Result, output: OutputResult) -> str:
     if math.isinf(output.score):
-        return "" if output.detail.startswith("has") else "not finite"
+        return "" if output.wrong_shape else "not finite"
     return f"{times(output.score)} {'rounding noise' if result.rule == 'noise' else 'the tolerance'}"
 
 
@@ -91,11 +96,14 @@ def _details(result: Result, verbose: bool) -> list[str]:
     if shown := shown[: len(shown) - left]:
         width = max(len(output.name) for output in shown)
         lines += [""] * bool(lines)
-        lines += ["   ".join(filter(None, [out.name.ljust(width), measure(result, out), out.detail])) for out in shown]
+        for output in shown:
+            cells = [output.name.ljust(width), measure(result, output), output.detail]
+            if verbose and not output.wrong_shape:
+                cells.insert(2, f"relative RMS error {output.relative_rms_error:.2g}")
+            lines.append("   ".join(filter(None, cells)))
     if left:
         lines.append(f"and {left} more outputs; -v lists them")
-    if result.rows_left_out and shown:
-        lines.append(f"{counted(result.rows_left_out, 'row')} left out: padded, or without a key to see")
+    lines += [f"note: {note}" for note in result.notes]
     if verbose and result.settings:
         lines.append(f"oracle: {result.oracle}, in float64")
         lines += [f"{toml_line(key, value)}  # {source}" for key, (value, source) in result.settings.items()]
@@ -116,6 +124,19 @@ def format_summary(statuses: Iterable[Status]) -> str:
     extra = [f"{counts['inconclusive']} inconclusive"] * bool(counts["inconclusive"])
     extra += [counted(counts["error"], "error")] * bool(counts["error"])
     return ", ".join([f"{counts['pass']} passed", f"{counts['fail']} failed", *extra])
+
+
+def format_notes(passes: Iterable[tuple[str, Iterable[str]]]) -> list[str]:
+    """One line for each note of the cases that passed, given as (path, notes). Failures show their own."""
+    paths: dict[str, list[str]] = {}
+    for path, notes in passes:
+        for note in notes:
+            paths.setdefault(note, []).append(path)
+    lines = []
+    for note, (first, *others) in paths.items():
+        more = f" and {counted(len(others), 'more case')}" if others else ""
+        lines.append(printable(f"note: in {first}{more}, {note}"))
+    return lines
 
 
 def _span(values: tuple[Any, ...]) -> str:

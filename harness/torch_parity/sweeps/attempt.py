@@ -1,16 +1,20 @@
 """One example from start to end: write its folder, run the subject, check the folder."""
 
+import os
 import shutil
 import tempfile
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..cases.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
+from ..cases.files import read_arrays
 from ..cases.folders import Folder, lone_folder
 from ..cases.settings import override, state
 from ..checking import Options, check_folder
-from ..errors import Unsupported
+from ..errors import CaseError, Unsupported
 from ..results import Result
-from .same_case import other_case
 from .space import Choice, Space
 from .subjects import Subject
 from .values import Example, make_arrays
@@ -44,25 +48,36 @@ def attempt(subject: Subject, space: Space, scratch: str, choice: Choice, seed: 
     except Unsupported:
         outcome = Attempt(choice, settings, path, None)
     else:
-        result = Result(path, "fail", ran.problem) if ran.problem else _checked(subject, space, path, example)
+        result = Result(path, "fail", ran.problem) if ran.problem else _checked(subject, path, example)
         outcome = Attempt(choice, settings, path, result, ran.stderr)
     if not outcome.failed:
         shutil.rmtree(path, ignore_errors=True)
     return outcome
 
 
-def _checked(subject: Subject, space: Space, path: str, example: Example) -> Result:
+def _checked(subject: Subject, path: str, example: Example) -> Result:
     folder = case_folder(path, example.settings)
     result = check_folder(folder, Options(diagnose=False))
+    if problem := _changed_input(folder, example):
+        return Result(path, "fail", problem)
     if result.status == "error":  # the harness writes nothing wrong, so the subject did
         missing = "" if subject.self_export or "y.npy" in folder.files else "No y.npy was written. "
         return replace(result, status="fail", error=missing + result.error)
-    names = [output.name for output in result.outputs]
-    problem = ""
-    if "y" not in names and "logits" not in names:
-        problem = "The output y is missing."
-    elif example.settings["gradients"] and not any(name.startswith("grad.") for name in names):
-        problem = "No gradient was written."
-    else:
-        problem = other_case(folder, example, space.options)
-    return Result(folder.path, "fail", problem) if problem else result
+    if not any(output.name in ("y", "logits") for output in result.outputs):
+        return Result(path, "fail", "The output y is missing.")
+    if {LAST_TOKEN_ONLY, LAST_TOKENS_ONLY} & set(result.notes):
+        return Result(path, "fail", "The output holds only the last rows. A sweep needs those of every step, joined.")
+    return result
+
+
+def _changed_input(folder: Folder, example: Example) -> str:
+    """A subject that leaves other inputs than it was given would pass for values that it never ran."""
+    for name, written in example.arrays.items():
+        try:
+            (stored,) = read_arrays({name: os.path.join(folder.path, f"{name}.npy")})
+            is_same = np.array_equal(stored.read(), written)
+        except CaseError:
+            is_same = False
+        if not is_same:
+            return f"The subject changed {name}.npy. If it makes its own weights and inputs, use --self-export."
+    return ""

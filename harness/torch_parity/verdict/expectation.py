@@ -11,20 +11,24 @@ from ..cases.precision import FORMATS, Array
 from ..reference import forward
 from ..reference.run import Patch
 from ..reference.tensors import Tensors
-from .noise import Noise
+from .backward_noise import BackwardNoise
+from .noise import ForwardNoise
+from .rounding import Rounding
+from .scale import ordinary_rms, token_rms
 
-RUNS = (1, 4, 16, 64)
+# The noisy runs behind each estimate, and whether they include drift. Drift only widens the noise, so an output that
+# passes without it saves its measurement.
+STAGES = ((0, False), (1, False), (1, True), (4, True), (16, True), (64, True))
+FREE_ROUNDINGS = 2  # the first estimate: no implementation is expected to do better than this
 BATCH_ELEMENTS = 2**20  # of the largest tensor when runs go together
 
 
 class Level(NamedTuple):
+    """One estimate of the noise: a standard deviation for each element of each output."""
+
     runs: int  # 0 for the estimate that needs no noisy run
+    has_drift: bool
     sigma: dict[str, Array]
-
-
-def token_rms(values: Array) -> Array:
-    rms: Array = np.sqrt(np.square(values).sum(-1, keepdims=True) / values.shape[-1])
-    return rms
 
 
 def working_type(case: Case) -> torch.dtype:
@@ -36,37 +40,75 @@ class Expectation:
 
     def __init__(self, case: Case, changes: Sequence[Patch] = (), tensors: Tensors | None = None) -> None:
         self.case, self.changes = case, tuple(changes)
-        self._tensors = tensors or Tensors(case.weights)
-        self.exact = (
-            forward.by_equations(case, self._tensors, changes) if changes else forward.exact(case, self._tensors)
-        )
+        self.tensors = tensors or Tensors(case.weights)
+        self.exact = forward.by_equations(case, self.tensors, changes) if changes else forward.exact(case, self.tensors)
         self._levels: list[Level] = []
+        self._runs = 0
         self._squares: dict[str, Array] = {}
-        self._noise: Noise | None = None
+        self._rounding: Rounding | None = None
 
     def levels(self) -> Iterator[Level]:
         """Computed one by one as they are asked for, and kept."""
-        for index, runs in enumerate((0, *RUNS)):
+        for index, (runs, has_drift) in enumerate(STAGES):
             if index == len(self._levels):
-                if runs:
-                    self._add_runs(runs - self._levels[-1].runs)
-                self._levels.append(Level(runs, {out.name: self._sigma(out, runs) for out in self.case.outputs}))
+                if has_drift:
+                    self._measure_drift()
+                self._add_runs(runs - self._runs)
+                sigma = {output.name: self._sigma(output) for output in self.case.outputs}
+                self._levels.append(Level(runs, has_drift, sigma))
             yield self._levels[index]
 
     def best_level(self) -> Level:
         """The best estimate so far, from at least one noisy run."""
         return self._levels[-1] if len(self._levels) > 1 else next(level for level in self.levels() if level.runs)
 
-    def _sigma(self, output: Output, runs: int) -> Array:
+    def deviations(self, count: int) -> Iterator[dict[str, Array]]:
+        """How far `count` new noisy runs land from each output. They come in batches, along a first axis."""
+        case, dims = self.case, self.case.dims
+        keys = max(dims.queries, dims.keys)
+        widest = max(dims.heads * keys, 4 * dims.width, *(exact.shape[-1] for exact in self.exact.values()))
+        # Runs that go together would sum their weights' gradients.
+        together = 1 if case.wants_gradients else max(1, BATCH_ELEMENTS // (dims.batch * keys * widest))
+        for done in range(0, count, together):
+            noisy = self._noisy_runs(min(together, count - done))
+            yield {name: (noisy[name] - exact).reshape(-1, *exact.shape) for name, exact in self.exact.items()}
+
+    def _noisy_runs(self, count: int) -> dict[str, Array]:
+        case, dims = self.case, self.case.dims
+        self._rounding = self._rounding or Rounding(case.settings)
+        self._rounding.drifts.rewind()
+        patches = [*self.changes, *ForwardNoise(self._rounding, count).patches()]
+        if case.wants_gradients:
+            tokens = dims.batch * max(dims.queries, dims.keys)
+            patches += BackwardNoise(self._rounding, tokens, dims.head_dim).patches()
+        return forward.by_equations(case, self.tensors, patches, working_type(case))
+
+    def _add_runs(self, count: int) -> None:
+        for batch in self.deviations(count):
+            for name, deviations in batch.items():
+                self._squares[name] = self._squares.get(name, 0) + np.square(deviations).sum(0)
+        self._runs += count
+
+    def _measure_drift(self) -> None:
+        assert self._rounding, "a stage without drift comes first"
+        drifts = self._rounding.drifts
+        if drifts.state == "unmeasured":
+            drifts.state = "measuring"
+            self._noisy_runs(1)
+            drifts.state = "measured"
+            if drifts.found_any:  # the runs so far were too quiet
+                self._runs, self._squares = 0, {}
+
+    def _sigma(self, output: Output) -> Array:
         exact = np.abs(self.exact[output.name])
         u, tiny = FORMATS[self.case.settings.precision]
-        if not runs:
-            free: Array = np.maximum(exact, np.maximum(token_rms(exact), tiny)) * (2 * u)
+        if not self._runs:
+            free: Array = np.maximum(exact, np.maximum(_row_floor(output, exact), tiny)) * (FREE_ROUNDINGS * u)
             return free
         if output.stored and FORMATS[output.stored.type].roundoff > u:  # stored narrower than it was computed
             u, tiny = FORMATS[output.stored.type]
-        sigma = np.sqrt(self._squares[output.name] / runs)
-        floor = token_rms(sigma)
+        sigma = np.sqrt(self._squares[output.name] / self._runs)
+        floor = _row_floor(output, sigma)
         if output.role == "weight gradient":  # its rows are no tokens: all sum over the same ones
             floor = np.maximum(floor, token_rms(sigma.reshape(-1)))
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
@@ -74,16 +116,9 @@ class Expectation:
         sigma = np.maximum(np.maximum(sigma, floor), np.maximum(exact, tiny) * u)
         return np.asarray(sigma)
 
-    def _add_runs(self, count: int) -> None:
-        case, dims = self.case, self.case.dims
-        self._noise = self._noise or Noise(case)
-        keys = max(dims.queries, dims.keys)
-        widest = max(dims.heads * keys, 4 * dims.width, *(exact.shape[-1] for exact in self.exact.values()))
-        # Runs that go together would sum their weights' gradients.
-        together = 1 if case.wants_gradients else max(1, BATCH_ELEMENTS // (dims.batch * keys * widest))
-        for done in range(0, count, together):
-            patches = [*self.changes, *self._noise.patches(min(together, count - done))]
-            for name, noisy in forward.by_equations(case, self._tensors, patches, working_type(case)).items():
-                exact = self.exact[name]
-                squares = np.square(noisy - exact).reshape(-1, *exact.shape).sum(0)
-                self._squares[name] = self._squares[name] + squares if name in self._squares else squares
+
+def _row_floor(output: Output, sizes: Array) -> Array:
+    """An element that is small by chance was summed from terms like its neighbours', and errs as they do."""
+    if output.role in ("attention", "weight gradient"):  # such rows may be mostly zeros, and have no outliers
+        return token_rms(sizes)
+    return ordinary_rms(sizes)

@@ -10,19 +10,26 @@ from ..cases.case import Case, Output
 from ..cases.precision import Array
 from ..errors import CaseError
 from ..results import OutputResult, Status
-from .expectation import RUNS, Expectation, Level, token_rms
+from .expectation import STAGES, Expectation, Level
+from .scale import outlier_limit, token_rms
 
-MAX_Z, RMS_Z = 6, 2  # the score is 1 at either
-# Few runs can overestimate the noise, so an early pass needs a margin.
+# The score is 1 at either limit. Of a billion normal errors, about two exceed 6 standard deviations.
+MAX_Z = 6
+# The noise is an upper estimate, so correct code has an RMS below 1. Twice that leaves room for outputs of few
+# elements.
+RMS_Z = 2
+# Few runs can overestimate the noise, so an early pass needs a margin. By the number of runs:
 PASS_AT = {0: 1.0, 1: 0.7, 4: 0.85, 16: 0.95, 64: 1.0}
 # Few runs can also underestimate it, by much for one element, but not for the median token of many. These are the
 # (score, score of the median token) from which a case whose runs are costly fails early.
 FAIL_AT = {1: (1e5, 16), 4: (3e3, 4), 16: (100, 2)}
-FEWEST_TOKENS = 8
-CHEAP_WORK = 2e6
+FEWEST_TOKENS = 8  # for their median to be steady
+CHEAP_WORK = 2e6  # about 2 ms a run: up to here, waiting for 16 runs costs less than the diagnosis that follows
+# An error of this share of the output would hide most real bugs, even if rounding explains it.
 INCONCLUSIVE_SHARE = 0.1
+# Noise of this share of the gradients is no longer linear, and has a tail that 64 runs do not show.
 DERAILED_SHARE = 0.5
-ALLCLOSE_RTOL, ALLCLOSE_ATOL = 1e-5, 1e-8
+ALLCLOSE_RTOL, ALLCLOSE_ATOL = 1e-5, 1e-8  # torch.allclose's own
 
 
 class Comparison(NamedTuple):
@@ -30,7 +37,8 @@ class Comparison(NamedTuple):
     status: Status
     score: float
     error: Array | None = None  # user's minus exact: 0 in rows that are left out, inf where only one is finite
-    z: Array | None = None
+    z: Array | None = None  # the error in standard deviations of the noise
+    runs: int = 0  # the noisy runs behind z
 
 
 def uses_allclose(case: Case) -> bool:
@@ -48,21 +56,18 @@ def allclose_tolerance(case: Case, exact: Array) -> Array:
 def difference(case: Case, output: Output, values: Array, exact: Array) -> Array:
     error: Array = values.astype(np.float64) - exact
     if (compared := case.compared(output)) is not None:
-        error = np.where(compared, error, 0)
+        poisonous = case.must_be_finite(output) & ~np.isfinite(values)
+        error = np.where(compared | poisonous, error, 0)
     if not math.isfinite(error.sum()):
         broken = ~np.isfinite(error)
         error[broken] = np.where(np.isfinite(values) == np.isfinite(exact), 0, np.inf)[broken]
     return error
 
 
-def _count(case: Case, output: Output, size: int) -> float:
+def rms_of_compared(case: Case, output: Output, z: Array) -> float:
     compared = case.compared(output)
-    return size if compared is None else size * float(compared.mean())
-
-
-def score_of(z: Array, count: float) -> float:
-    flat = z.reshape(-1)
-    return max(float(np.abs(flat).max()) / MAX_Z, math.sqrt(np.square(flat).sum() / count) / RMS_Z)
+    count = z.size if compared is None else z.size * float(compared.mean())
+    return math.sqrt(np.square(z.reshape(-1)).sum() / max(count, 1))
 
 
 def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, aim: float = 1) -> list[Comparison]:
@@ -92,11 +97,8 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, a
     for level in expectation.levels() if pending else ():
         for output, error in pending:
             one = _compare(case, output, error, level)
-            if (
-                one.score <= PASS_AT[level.runs] * aim
-                or level.runs == RUNS[-1]
-                or _is_gross(expectation, one, level.runs)
-            ):
+            is_last = level.runs == STAGES[-1][0]
+            if one.score <= PASS_AT[level.runs] * aim or is_last or _is_gross(expectation, one, level):
                 settled[output.name] = one
         if not (pending := [item for item in pending if item[0].name not in settled]):
             break
@@ -112,14 +114,14 @@ def _compare(case: Case, output: Output, error: Array, level: Level) -> Comparis
         unknown = ~np.isfinite(sigma)
         z[unknown] = 0 if level.runs else np.where(error[unknown], np.inf, 0)
         status = "inconclusive" if error[unknown].any() else "pass"
-    score = score_of(z, _count(case, output, z.size))
-    return Comparison(output, status if score <= 1 else "fail", score, error, z)
+    score = max(float(np.abs(z).max()) / MAX_Z, rms_of_compared(case, output, z) / RMS_Z)
+    return Comparison(output, status if score <= 1 else "fail", score, error, z, level.runs)
 
 
-def _is_gross(expectation: Expectation, comparison: Comparison, runs: int) -> bool:
+def _is_gross(expectation: Expectation, comparison: Comparison, level: Level) -> bool:
     """Whether more runs could not save it."""
-    case, z = expectation.case, comparison.z
-    if not runs or z is None or comparison.score <= 1:
+    case, z, runs = expectation.case, comparison.z, level.runs
+    if not level.has_drift or z is None or comparison.score <= 1:
         return False
     if comparison.score == math.inf and not expectation.changes:
         return True
@@ -139,13 +141,12 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
     """Gradients count together: some, such as the key bias's, are exactly zero, and any noise is large beside that."""
     errors: dict[str, float] = {}
     sizes: dict[str, float] = {}
-    for output, status, _, error, _ in comparisons:
-        if status == "pass" and error is not None:
-            group, exact = _group(output), expectation.exact[output.name]
-            if (compared := expectation.case.compared(output)) is not None:
-                exact = exact * compared
+    for one in comparisons:
+        if one.status == "pass" and one.error is not None:
+            error, size = _without_outliers(one.output, one.error, _compared_sizes(expectation, one.output))
+            group = _group(one.output)
             errors[group] = errors.get(group, 0) + float(np.square(error).sum())
-            sizes[group] = sizes.get(group, 0) + float(np.square(exact).sum())
+            sizes[group] = sizes.get(group, 0) + float(np.square(size).sum())
     vague = {group for group, error in errors.items() if error > INCONCLUSIVE_SHARE**2 * sizes[group]}
     wrong_gradient = any(one.status == "fail" and one.output.is_gradient for one in comparisons)
     derailed = wrong_gradient and _noise_derails_gradients(expectation)
@@ -158,8 +159,22 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
     return [one._replace(status="inconclusive") if is_vague(one) else one for one in comparisons]
 
 
+def _compared_sizes(expectation: Expectation, output: Output) -> Array:
+    sizes: Array = np.abs(expectation.exact[output.name])
+    compared = expectation.case.compared(output)
+    return sizes if compared is None else sizes * compared
+
+
+def _without_outliers(output: Output, error: Array, sizes: Array) -> tuple[Array, Array]:
+    """An outlier and its error are scaled down together, so that it counts no more than a large ordinary channel."""
+    if output.role != "tokens":
+        return error, sizes
+    limit = outlier_limit(sizes)
+    weight = np.where((sizes > limit) & (limit > 0), limit / sizes, 1)
+    return error * weight, sizes * weight
+
+
 def _noise_derails_gradients(expectation: Expectation) -> bool:
-    """Noise that nears the gradients' own size is no longer linear, and has a tail that 64 runs do not show."""
     names = [output.name for output in expectation.case.outputs if output.is_gradient]
     noise, size = (
         sum(float(np.square(arrays[name]).sum()) for name in names)
@@ -172,18 +187,20 @@ def _group(output: Output) -> str:
     return "gradients" if output.is_gradient else output.name
 
 
-def summarize(comparison: Comparison, exact: Array) -> OutputResult:
-    output, status, score, error, z = comparison
+def summarize(expectation: Expectation, comparison: Comparison) -> OutputResult:
+    output, status, score, error, z, _ = comparison
     if error is None or z is None or output.values is None:
         found = list(output.stored.shape) if output.stored else None
         detail = f"has the shape {found}, expected {list(output.shape)}"
-        return OutputResult(output.name, status, score, math.inf, detail)
+        return OutputResult(output.name, status, score, math.inf, math.inf, detail, wrong_shape=True)
     detail = ""
     if status != "pass":
         at = np.unravel_index(np.abs(z if status == "fail" else error).argmax(), z.shape)
         exported = output.view(np.arange(z.size).reshape(output.shape))[at]
         index = [int(i) for i in np.unravel_index(exported, output.shape)]
-        got, expected = float(output.values[at]), float(exact[at])
+        got, expected = float(output.values[at]), float(expectation.exact[output.name][at])
         digits = next((n for n in range(6, 17) if f"{got:.{n - 1}g}" != f"{expected:.{n - 1}g}"), 17)
         detail = f"worst at {index}: {got:.{digits}g}, expected {expected:.{digits}g}"
-    return OutputResult(output.name, status, score, float(np.abs(error).max()), detail)
+    energy = np.square(error).sum()
+    relative = math.sqrt(energy / np.square(_compared_sizes(expectation, output)).sum()) if energy else 0.0
+    return OutputResult(output.name, status, score, float(np.abs(error).max()), relative, detail)

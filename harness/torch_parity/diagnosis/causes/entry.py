@@ -53,6 +53,7 @@ class Cause:
     part: Literal["attention", "norm", "layer"] = "attention"  # it may be in only one of these
     fits: Callable[[Case], Iterable[Fit]] = lambda case: ()
     empties_rows: bool = False  # it can leave a query without a key, which implementations treat in several ways
+    subtle: bool = False  # its effect is often as small as rounding, so the test for subtle faults tries it first
 
 
 def replacing(what: str, step: Step, function: Step) -> Variant:

@@ -114,6 +114,7 @@ CAUSES = [
         _activations,
         applies=has_layers,
         part="layer",
+        subtle=True,
     ),
     Cause(
         "norm-eps",
@@ -124,6 +125,7 @@ CAUSES = [
         needs=(needs.SMALL_INPUTS,),
         part="norm",
         fits=_fitted_eps,
+        subtle=True,
     ),
     Cause(
         "norm-placement",
@@ -143,6 +145,7 @@ CAUSES = [
         applies=has_layers,
         needs=(needs.SMALL_INPUTS,),
         part="norm",
+        subtle=True,
     ),
     Cause(
         "norm-unbiased-variance",
@@ -151,6 +154,7 @@ CAUSES = [
         lambda _: [wrapping("the variance is divided by E-1", steps.variance, _unbiased)],
         applies=has_layers,
         part="norm",
+        subtle=True,
     ),
     Cause(
         "norm-rms",

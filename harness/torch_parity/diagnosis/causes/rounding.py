@@ -52,8 +52,8 @@ def _one_narrow_step(case: Case, name: str) -> Iterator[Variant]:
 
 PRECISION = Cause(
     "precision",
-    "rounds to a narrower type than the case declares",
-    "Keep every intermediate value in the declared precision",
+    "rounds to a narrower type than the case declares, sums in one, or approximates exp, erf, tanh or rsqrt",
+    "Keep every intermediate value, sum and function in the declared precision",
     lambda case: [variant for name in narrower_types(case) for variant in _one_narrow_step(case, name)],
     applies=lambda case: bool(narrower_types(case)),
     part="layer",

@@ -1,0 +1,170 @@
+"""Finds a known fault that is smaller than the noise allows, but fits the error far better than rounding does.
+
+The score asks how large an error is. This asks which way it points: rounding errors are independent, so they almost
+never line up with the effect of a fault. The test can only turn a pass into a failure.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..cases.precision import FORMATS, Array
+from ..reference import steps
+from ..reference.run import Patch, Step
+from ..reference.tensors import Tensors
+from ..verdict.expectation import Expectation
+from ..verdict.judge import Comparison, rms_of_compared, uses_allclose
+from .causes import CAUSES
+from .causes.rounding import PRECISION
+from .probe import Fault, Trial, try_changes
+from .search import faults_of
+
+# Searching costs many runs, so it depends on the error's RMS, as a share of the noise. Most correct code stays below
+# the first, so above it every fault is tried. Optimised libraries stay below the second on wide layers; between the
+# two, only the faults that are often this small are tried.
+UNUSUAL, ABOVE_BEST = 0.5, 0.15
+# An output that passed without a noisy run is searched if its RMS error is this many times that first estimate.
+# Beside a 16-bit rounding there is room for a fault; beside a float32 one there is little.
+SUSPICIOUS_IN_16_BITS, SUSPICIOUS = 0.4, 1.5
+# The work allowed, in the nanoseconds of `Case.work`; and the runs that even a large case gets, for the subtlest
+# faults.
+MOST_WORK, FEWEST_RUNS = 60e6, 10
+# Taking the fault's effect away must leave less than this share of the error's energy.
+MOST_LEFT = 0.9
+# The error along the effect, in standard deviations of what rounding puts there. Chance alone stays below 5; the
+# rest is a margin for roundings that agree with each other in ways that this test does not know.
+LEAST_SIGNIFICANCE = 12
+# A fault's whole effect is in the output. A coincidence has any size, so one that is further from 1 is refused.
+SIZE_TOLERANCE = 0.3
+FEWEST_ELEMENTS = 4  # that the effect is spread over
+NOISY_RUNS = 16  # to measure what rounding puts along the effect; a large case gets a quarter of them
+
+
+class Finding(NamedTuple):
+    output: str
+    trials: list[Trial]  # the faults that fit, the best first
+
+
+def find_subtle_fault(expectation: Expectation, comparisons: list[Comparison]) -> Finding | None:
+    case = expectation.case
+    if any(one.status == "fail" for one in comparisons):
+        return None
+    suspects = [one for one in comparisons if one.output.role == "tokens" and _is_suspicious(expectation, one)]
+    if not suspects or uses_allclose(case):
+        return None
+    test = _Test(expectation, suspects[0])
+    if test.size < ABOVE_BEST:
+        return None
+    causes = [cause for cause in CAUSES if cause is not PRECISION and (cause.subtle or test.size > UNUSUAL)]
+    # Rare forms of a fault are those that an audit leaves out.
+    faults = sorted(faults_of(test.case, causes), key=lambda fault: not fault[0].subtle or fault[1].audited_as is None)
+    fitting = list(test.fitting(faults[: max(FEWEST_RUNS, int(MOST_WORK / test.case.work))]))
+    if not fitting:
+        return None
+    best = min(trial.distance for trial in fitting)
+    # Those that leave nearly as little of the error cannot be told from the best.
+    equals = sorted((trial for trial in fitting if trial.distance < 1.05 * best), key=lambda trial: trial.distance)
+    return Finding(suspects[0].output.name, equals)
+
+
+def _is_suspicious(expectation: Expectation, comparison: Comparison) -> bool:
+    case = expectation.case
+    if comparison.status != "pass" or comparison.z is None:
+        return False
+    if comparison.runs:
+        return True
+    is_narrow = FORMATS[case.settings.precision].roundoff > FORMATS["float32"].roundoff
+    return rms_of_compared(case, comparison.output, comparison.z) > (SUSPICIOUS_IN_16_BITS if is_narrow else SUSPICIOUS)
+
+
+def _energy(values: Array) -> float:
+    return float(np.square(values).sum())
+
+
+def _spread(effect: Array, rest: Array) -> float:
+    """How many elements would have to agree by chance: those that carry the effect, or that stand out of the rest."""
+    carrying = _energy(effect) ** 2 / _energy(np.square(effect))
+    standing_out = int((np.square(effect) > 4 * np.square(rest).mean()).sum())
+    return max(carrying, standing_out)
+
+
+class _Test:
+    """Errors and effects are [tokens, channels], in units of noise."""
+
+    def __init__(self, expectation: Expectation, comparison: Comparison) -> None:
+        output, case = comparison.output, expectation.case
+        assert comparison.error is not None
+        self.case = case.with_outputs([output])
+        self._expectation, self._name = expectation, output.name
+        self._tensors = Tensors(case.weights, 2**28)
+        compared = case.compared(output)
+        self._rows = np.broadcast_to(True if compared is None else compared, comparison.error.shape)[..., 0]
+        self._unit = expectation.best_level().sigma[output.name][self._rows]
+        self._error = comparison.error[self._rows] / self._unit
+        self._absolute_error = comparison.error[self._rows]
+        self.size = math.sqrt(_energy(self._error) / max(self._error.size, 1))
+
+    def _effect(self, patches: Sequence[Patch]) -> Array | None:
+        """In float64: a float32 run would share its roundings with a user's float32 torch."""
+        exact = self._expectation.exact[self._name]
+        outputs = try_changes(self.case, self._tensors, patches, torch.float64)
+        if outputs is None or outputs[self._name].shape != exact.shape:
+            return None
+        effect: Array = (outputs[self._name] - exact)[self._rows] / self._unit
+        return effect
+
+    def fitting(self, faults: list[Fault]) -> Iterator[Trial]:
+        for fault in faults:
+            effect = self._effect(fault[1].patches)
+            if effect is None or not _energy(self._error - effect) < MOST_LEFT * _energy(self._error):
+                continue
+            if self._is_significant(effect) and not self._is_truncation(effect):
+                yield Trial((fault,), _energy(self._error - effect))
+
+    def _is_significant(self, effect: Array) -> bool:
+        size, rest = _energy(effect), self._error - effect
+        along = float((self._error * effect).sum())
+        if _spread(effect, rest) < FEWEST_ELEMENTS or abs(along / size - 1) > SIZE_TOLERANCE:
+            return False
+        by_noise = _energy((self._noise * effect).sum((1, 2))) / _energy(self._noise) * _energy(rest)
+        # Equal tokens have equal errors, which are one piece of evidence, not several.
+        variance = by_noise * rest.size / len(np.unique(self._absolute_error))
+        # Real roundings can also agree within a token, or within a channel, where those of noisy runs do not.
+        for axis in 0, 1:
+            if len(sums := (rest * effect).sum(axis)) > 1:
+                variance = max(variance, _energy(sums))
+        return bool(along**2 > LEAST_SIGNIFICANCE**2 * variance)
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        """[runs, tokens, channels]."""
+        batches = self._expectation.deviations(NOISY_RUNS if self.case.is_small else NOISY_RUNS // 4)
+        return np.concatenate([batch[self._name][:, self._rows] / self._unit for batch in batches])
+
+    def _is_truncation(self, effect: Array) -> bool:
+        """Code that cuts bits off, or whose rsqrt is always low, shrinks its values much as some faults do."""
+        settings = self.case.settings
+        roundoff = FORMATS[settings.precision].roundoff
+
+        def shrunk(share: float) -> Step:
+            def wrap(step: Step, *arguments: Any) -> Any:
+                return step(*arguments) * (1 - share)
+
+            return wrap
+
+        stored = steps.linear, steps.softmax, steps.mix, steps.affine, steps.activate, steps.residual
+        biases = [[Patch(step, shrunk(2 * roundoff))] for step in stored]
+        biases.append([Patch(steps.normalize, shrunk(max(settings.function_error, 2 * roundoff)))])
+        directions = np.stack(
+            [np.ravel(found) for patches in biases if (found := self._effect(patches)) is not None], 1
+        )
+
+        def left_of(error: Array) -> float:
+            shares = np.linalg.lstsq(directions, error.ravel())[0].clip(-1, 1)
+            return min(_energy(error.ravel() - directions @ shares), _energy(error))
+
+        return left_of(self._error - effect) > MOST_LEFT * left_of(self._error)
