@@ -1,6 +1,8 @@
 """parity.h against NumPy, under AddressSanitizer."""
 
 import io
+import signal
+import subprocess
 import tomllib
 
 import hypothesis
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
+from safetensors.numpy import save_file
 
 import torch_parity
 from helpers import damaged, random, run
@@ -33,6 +36,8 @@ int main(int argc, char** argv) {
       copy<float>(c, name, "out.npz/narrow");
     }
     if (mode == "fresh") parity::Case::fresh(argv[1]).write(name, std::vector<float>(1), {1});
+    if (mode == "member") c.write(name, std::vector<float>(1), {1});
+    if (mode == "set") c.set(name, "word");
     if (mode == "read") c.read(name);
     if (mode == "integers") c.read<int>(name);
     if (mode == "short") c.write(name, std::vector<float>(5), {2, 3});
@@ -128,12 +133,65 @@ def test_settings_are_read_and_changed_in_place(program, tmp_path):
 
 
 def test_a_fresh_case_loses_only_an_earlier_export(program, tmp_path):
-    for name in "x.npy", "w.npz", "parity.toml", "notes.txt":
+    for name in "x.npy", "W.NPZ", "y.safetensors", "y.bin", "notes.txt", "weights.bin":
         (tmp_path / name).write_text("earlier")
+    save_file({"w_q.weight": random(2)}, tmp_path / "model.safetensors")
+    save_file({"x": random(2), "logits": random(2)}, tmp_path / "io.safetensors")
+    (tmp_path / "parity.toml").write_text(mine := "# mine\nnum_heads = 2\n")
+    program(tmp_path, "set", "activation")
     program(tmp_path, "fresh", "y.npy")
-    assert "The folder holds notes.txt y.npy" in program(tmp_path, "read", "x")
+    assert "holds model.safetensors notes.txt parity.toml weights.bin y.npy" in program(tmp_path, "read", "x")
+    assert (tmp_path / "parity.toml").read_text() == mine
     program(tmp_path / "absent", "read", "x")
     assert not (tmp_path / "absent").exists()
+
+
+def test_an_archive_keeps_its_other_members(program, tmp_path):
+    np.savez(tmp_path / "w.npz", first=random(3))
+    for name in "second", "third", "second":
+        program(tmp_path, "member", f"w.npz/{name}")
+    with np.load(tmp_path / "w.npz") as archive:
+        assert (archive.files, archive["first"].tolist()) == (["first", "second", "third"], random(3).tolist())
+    np.savez_compressed(tmp_path / "packed.npz", first=random(3))
+    before = (tmp_path / "packed.npz").read_bytes()
+    assert "it is compressed" in program(tmp_path, "member", "packed.npz/second")
+    assert (tmp_path / "packed.npz").read_bytes() == before
+
+
+def test_a_list_of_several_lines_is_replaced_or_kept_whole(program, tmp_path):
+    (tmp_path / "parity.toml").write_text('include = [\n "kind = ]", # [\n]\n"ignore" = [\n "a\\"",\n]\nbias = true\n')
+    program(tmp_path, "set", "ignore", "kind")
+    found = tomllib.loads((tmp_path / "parity.toml").read_text())
+    assert found == {"include": ["kind = ]"], "ignore": "word", "bias": True, "kind": "word"}
+
+
+def test_it_builds_after_windows_macros_and_without_exceptions(tmp_path):
+    (tmp_path / "main.cpp").write_text(
+        "#include <bits/stdc++.h>\n#define max(a, b) a\n#define min(a, b) a\n#include <parity.h>\n"
+        'int main() { auto c = parity::Case::fresh("c"); c.set("n", c.get<int>("n", 1)); c.read("absent"); }'
+    )
+    run("c++", "-std=c++17", "-fno-exceptions", "-I", torch_parity.include_dir(), "main.cpp", cwd=tmp_path)
+    done = subprocess.run("./a.out", cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == -signal.SIGABRT
+    assert done.stderr.startswith(b"parity: c/absent.npy: ")
+
+
+def test_the_standard_s_bfloat16_is_not_written_as_float16(tmp_path):
+    """Before GCC 13 there is no std::bfloat16_t, so this one has its traits."""
+    (tmp_path / "main.cpp").write_text(
+        """
+        #include <limits>
+        #include <type_traits>
+        struct Brain { unsigned short bits; };
+        template <> struct std::is_floating_point<Brain> : std::true_type {};
+        template <> struct std::numeric_limits<Brain> { static constexpr int digits = 8; };
+        #include <parity.h>
+        int main() { parity::Case(".").write("y", std::vector<Brain>{{0xc040}}, {1}); }
+        """
+    )
+    run("c++", "-std=c++17", "-I", torch_parity.include_dir(), "main.cpp", cwd=tmp_path)
+    run("./a.out", cwd=tmp_path)
+    assert np.load(tmp_path / "y.npy").view(ml_dtypes.bfloat16).tolist() == [-3]
 
 
 def test_mistakes_throw_with_the_name(program, tmp_path):

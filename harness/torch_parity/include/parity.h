@@ -9,14 +9,17 @@
 //   int heads = c.get<int>("num_heads");
 //   parity::Array<float> q = c.read("q");        // q.shape, q.data
 //
-// Every failure throws parity::Error, with the file's name in its message.
+// Every failure throws parity::Error, with the file's name in its message. Without exceptions, it prints that and aborts.
 #ifndef TORCH_PARITY_H
 #define TORCH_PARITY_H
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -43,6 +46,33 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+namespace detail {
+
+// While one of these lives, every failure's message starts with its path.
+class Subject {
+ public:
+  explicit Subject(const std::filesystem::path& path) : outer_(std::exchange(prefix(), path.string() + ": ")) {}
+  ~Subject() { prefix() = outer_; }
+  static std::string& prefix() {
+    static thread_local std::string text;
+    return text;
+  }
+
+ private:
+  std::string outer_;
+};
+
+[[noreturn]] inline void fail(const std::string& problem) {
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  throw Error(Subject::prefix() + problem);
+#else
+  std::fprintf(stderr, "parity: %s%s\n", Subject::prefix().c_str(), problem.c_str());
+  std::abort();
+#endif
+}
+
+}  // namespace detail
+
 // The bits of a 16-bit float. Write a buffer of your own half type as `c.write_as<parity::float16>(...)`.
 struct float16 { std::uint16_t bits; };
 struct bfloat16 { std::uint16_t bits; };
@@ -52,7 +82,7 @@ struct Extent {
   template <class Int, class = std::enable_if_t<std::is_integral_v<Int>>>
   Extent(Int length) : value(static_cast<std::size_t>(length)) {
     if constexpr (std::is_signed_v<Int>)
-      if (length < 0) throw Error("a shape holds the negative length " + std::to_string(length));
+      if (length < 0) detail::fail("a shape holds the negative length " + std::to_string(length));
   }
   std::size_t value;
 };
@@ -69,7 +99,7 @@ struct Shape : std::vector<std::size_t> {
   std::size_t count() const {
     std::size_t total = 1;
     for (std::size_t length : *this) {
-      if (length && total > std::numeric_limits<std::size_t>::max() / 8 / length) throw Error("the shape is too large");
+      if (length && total > SIZE_MAX / 8 / length) detail::fail("the shape is too large");
       total *= length;
     }
     return total;
@@ -95,7 +125,7 @@ inline void put(std::string& out, std::uint64_t value, int bytes) {
 }
 
 inline std::string_view slice(std::string_view in, std::size_t at, std::size_t length) {
-  if (at > in.size() || length > in.size() - at) throw Error("it is cut short");
+  if (at > in.size() || length > in.size() - at) fail("it is cut short");
   return in.substr(at, length);
 }
 
@@ -124,30 +154,42 @@ inline std::string read_file(const std::filesystem::path& path) {
   if (problem) {
     std::string others;
     for (const auto& file : files_in(path.parent_path())) others += " " + file.filename().string();
-    throw Error(problem.message() + (others.empty() ? "" : ". The folder holds" + others.substr(0, 500)));
+    fail(problem.message() + (others.empty() ? "" : ". The folder holds" + others.substr(0, 500)));
   }
   std::string content(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(content.data(), static_cast<std::streamsize>(size)))
-    throw Error("it cannot be read");
+    fail("it cannot be read");
   return content;
 }
 
+// Through a hidden draft, so that a crash or a full disk leaves the earlier file whole.
 inline void write_file(const std::filesystem::path& path, const std::string& content) {
-  std::error_code reported_below;
-  std::filesystem::create_directories(path.parent_path(), reported_below);
-  std::ofstream file(path, std::ios::binary);
+  const auto draft = path.parent_path() / ("." + path.filename().string() + ".draft");
+  std::error_code problem;
+  std::filesystem::create_directories(path.parent_path(), problem);  // if this fails, so does the next line
+  std::ofstream file(draft, std::ios::binary);
   file.write(content.data(), static_cast<std::streamsize>(content.size()));
   file.close();
-  if (!file) throw Error("it cannot be written");
+  if (file) std::filesystem::rename(draft, path, problem);
+  if (!file || problem) {
+    std::filesystem::remove(draft, problem);
+    fail("it cannot be written");
+  }
 }
 
 // ---- .npy
+
+// Ours, or C++23's, which has the size of a float16 but fewer digits.
+template <class T>
+constexpr bool is_bfloat16() {
+  return std::is_same_v<T, bfloat16> || (std::is_floating_point_v<T> && std::numeric_limits<T>::digits == 8);
+}
 
 template <class T>
 std::string type_code() {
   if constexpr (std::is_same_v<T, bool>) return "b1";
   else if constexpr (std::is_same_v<T, float16>) return "f2";
-  else if constexpr (std::is_same_v<T, bfloat16>) return "V2";  // as MLX and JAX save it
+  else if constexpr (is_bfloat16<T>()) return "V2";  // as MLX and JAX save it
   else {
     static_assert(std::is_arithmetic_v<T> && sizeof(T) <= 8, "write numbers, or name the type with write_as");
     return (std::is_floating_point_v<T> ? "f" : std::is_signed_v<T> ? "i" : "u") + std::to_string(sizeof(T));
@@ -187,18 +229,18 @@ inline float to_float(float16 value) {
 // The text after 'key': in a header, up to one of `ends`.
 inline std::string field(std::string_view header, const std::string& key, std::string_view ends) {
   const auto name = header.find(key), colon = header.find(':', name), end = header.find_first_of(ends, colon);
-  if (end == header.npos) throw Error("its header has no " + key);
+  if (end == header.npos) fail("its header has no " + key);
   return trim(header.substr(colon + 1, end - colon - 1));
 }
 
 inline Shape parse_shape(const std::string& text) {
-  if (text.empty() || text[0] != '(') throw Error("its header has no shape");
+  if (text.empty() || text[0] != '(') fail("its header has no shape");
   Shape shape;
   std::istringstream items(trim(text.substr(1)));
   for (std::string item; std::getline(items, item, ',');) {
     item = trim(item);
     if (item.empty() || item.size() > 18 || item.find_first_not_of("0123456789") != item.npos)
-      throw Error("its header has a damaged shape");
+      fail("its header has a damaged shape");
     shape.push_back(std::stoull(item));
   }
   return shape;
@@ -210,11 +252,11 @@ bool convert(const std::string& descr, std::string_view data, bool fortran, Arra
   if (descr.substr(1) != type_code<Stored>()) return false;
   const std::size_t count = out.shape.count();
   if (data.size() != count * sizeof(Stored))
-    throw Error("it holds " + std::to_string(data.size()) + " bytes of data, but its header needs " +
+    fail("it holds " + std::to_string(data.size()) + " bytes of data, but its header needs " +
                 std::to_string(count * sizeof(Stored)));
   constexpr bool is_half = std::is_class_v<Stored>;
   if ((is_half || std::is_floating_point_v<Stored>) && !std::is_floating_point_v<T>)
-    throw Error("it holds floating-point numbers: read it as float or double");
+    fail("it holds floating-point numbers: read it as float or double");
   const bool swap = descr[0] == (little_endian() ? '>' : '<');
   out.data.resize(count);
   for (std::size_t i = 0; i < count; ++i) {
@@ -239,19 +281,19 @@ bool convert_any(const std::string& descr, std::string_view data, bool fortran, 
 
 template <class T>
 Array<T> decode_npy(std::string_view file) {
-  if (file.substr(0, 6) != "\x93NUMPY") throw Error("it has no .npy header");
+  if (file.substr(0, 6) != "\x93NUMPY") fail("it has no .npy header");
   const std::size_t version = take(file, 6, 2), start = version == 1 ? 10 : 12;
-  if (version < 1 || version > 3) throw Error("its format version is unknown");
+  if (version < 1 || version > 3) fail("its format version is unknown");
   const std::string_view header = slice(file, start, take(file, 8, start - 8));
   const std::string order = field(header, "fortran_order", ",}"), quoted = field(header, "descr", ",}");
-  if (order != "True" && order != "False") throw Error("its header has a damaged fortran_order");
+  if (order != "True" && order != "False") fail("its header has a damaged fortran_order");
   const std::string descr = quoted.size() == 5 ? quoted.substr(1, 3) : "?";
   Array<T> out{parse_shape(field(header, "shape", ")")), {}};
   if (descr.find_first_of("<>|=") != 0 ||
       !convert_any<T, float, double, float16, bfloat16, bool, std::int8_t, std::uint8_t, std::int16_t, std::uint16_t,
                    std::int32_t, std::uint32_t, std::int64_t, std::uint64_t>(
           descr, file.substr(start + header.size()), order == "True", out))
-    throw Error("its type " + quoted + " is not supported");
+    fail("its type " + quoted + " is not supported");
   return out;
 }
 
@@ -283,7 +325,7 @@ inline std::string encode_npz(const Members& members) {
     directory += name;
     out += "PK\3\4" + fields + name + content;
   }
-  if (out.size() >= 0x7fffffff || members.size() >= 0xffff) throw Error("it would exceed 2 GiB: write .npy files instead");
+  if (out.size() >= 0x7fffffff || members.size() >= 0xffff) fail("it would exceed 2 GiB: write .npy files instead");
   std::string end("PK\5\6\0\0\0\0", 8);
   put(end, members.size() * 0x10001, 4);  // on this disk, and in all
   put(end, directory.size(), 4);
@@ -291,24 +333,98 @@ inline std::string encode_npz(const Members& members) {
   return out + directory + end;
 }
 
-inline std::string_view npz_member(std::string_view file, const std::string& name) {
+inline Members decode_npz(std::string_view file) {
   const auto end = file.rfind("PK\5\6");
-  if (end == file.npos) throw Error("it is not a complete .npz archive");
-  std::optional<std::string_view> found;
+  if (end == file.npos) fail("it is not a complete .npz archive");
+  Members members;
   std::size_t at = take(file, end + 16, 4);
   for (std::size_t left = take(file, end + 10, 2); left > 0; --left) {
-    if (slice(file, at, 4) != "PK\1\2") throw Error("its directory is damaged");
-    if (slice(file, at + 46, take(file, at + 28, 2)) == name) {
-      if (found) throw Error("it holds this member twice");
-      if (take(file, at + 10, 2)) throw Error("it is compressed: save it with numpy.savez");
-      const std::size_t local = take(file, at + 42, 4);
-      found = slice(file, local + 30 + take(file, local + 26, 2) + take(file, local + 28, 2), take(file, at + 24, 4));
-      if (crc32(*found) != take(file, at + 16, 4)) throw Error("its checksum is wrong");
-    }
+    if (slice(file, at, 4) != "PK\1\2") fail("its directory is damaged");
+    if (take(file, at + 10, 2)) fail("it is compressed: save it with numpy.savez");
+    const std::size_t local = take(file, at + 42, 4);
+    const auto content = slice(file, local + 30 + take(file, local + 26, 2) + take(file, local + 28, 2), take(file, at + 24, 4));
+    if (crc32(content) != take(file, at + 16, 4)) fail("its checksum is wrong");
+    if (!members.emplace(slice(file, at + 46, take(file, at + 28, 2)), content).second) fail("it holds a member twice");
     at += 46 + take(file, at + 28, 2) + take(file, at + 30, 2) + take(file, at + 32, 2);
   }
-  if (!found) throw Error("there is no such member");
-  return *found;
+  return members;
+}
+
+// ---- parity.toml
+
+// set() ends its lines with this, so that fresh() can tell them from those that you wrote.
+inline constexpr std::string_view exported_mark = "  # set by parity.h";
+
+// The file's statements. One is a line, or several if a list or a string goes on.
+inline std::vector<std::string> read_statements(const std::filesystem::path& path) {
+  std::vector<std::string> statements;
+  std::ifstream file(path, std::ios::binary);
+  int depth = 0;
+  char quote = 0;
+  for (std::string line; std::getline(file, line);) {
+    if (statements.empty() && line.rfind("\xef\xbb\xbf", 0) == 0) line.erase(0, 3);
+    if (depth > 0 || quote) statements.back() += '\n' + line;
+    else statements.push_back(line);
+    for (std::size_t i = 0; i < line.size() && (quote || line[i] != '#'); ++i) {
+      if (quote == '"' && line[i] == '\\') ++i;
+      else if (quote) quote = line[i] == quote ? '\0' : quote;
+      else if (line[i] == '"' || line[i] == '\'') quote = line[i];
+      else depth += (line[i] == '[' || line[i] == '{') - (line[i] == ']' || line[i] == '}');
+    }
+  }
+  return statements;
+}
+
+inline void write_statements(const std::filesystem::path& path, const std::vector<std::string>& statements) {
+  std::string content;
+  for (const std::string& statement : statements) content += statement + '\n';
+  write_file(path, content);
+}
+
+inline std::string unquoted(const std::string& text) {
+  return text.size() > 1 && (text[0] == '"' || text[0] == '\'') ? text.substr(1, text.size() - 2) : text;
+}
+
+inline bool is_table(const std::string& statement) { return trim(statement).rfind('[', 0) == 0; }
+
+// The key's statement, or else where the top-level settings end.
+inline std::vector<std::string>::iterator find_setting(std::vector<std::string>& statements, const std::string& key) {
+  return std::find_if(statements.begin(), statements.end(), [&](const std::string& statement) {
+    const auto equals = statement.find('=');
+    return is_table(statement) || (equals != statement.npos && unquoted(trim(statement.substr(0, equals))) == key);
+  });
+}
+
+// ---- what an earlier export left
+
+// Whether the array of this name is something that your code computed.
+inline bool is_output(const std::string& name) {
+  const std::string family = name.substr(0, name.find('.'));
+  for (const char* known : {"y", "logits", "lse", "attn_weights", "hidden_states", "attentions", "grad"})
+    if (family == known) return true;
+  return false;
+}
+
+inline bool safetensors_hold_output(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string length(8, '\0');
+  if (!file.read(length.data(), 8) || take(length, 4, 4) || take(length, 0, 4) > 100000000) return false;  // its limit
+  std::string header(take(length, 0, 4), '\0');
+  file.read(header.data(), static_cast<std::streamsize>(header.size()));
+  std::istringstream pieces(header);
+  for (std::string piece; std::getline(pieces, piece, '"');)
+    if (is_output(piece)) return true;
+  return false;
+}
+
+// parity.h cannot write a model's .safetensors or .bin again, so those go only if they hold an output.
+inline bool is_left_by_export(const std::filesystem::path& path) {
+  std::string name = path.filename().string();
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const auto suffix = std::filesystem::path(name).extension();
+  if (suffix == ".npy" || suffix == ".npz") return true;
+  if (suffix == ".safetensors") return is_output(name) || safetensors_hold_output(path);
+  return (suffix == ".bin" || suffix == ".raw") && is_output(name);
 }
 
 }  // namespace detail
@@ -318,13 +434,28 @@ class Case {
  public:
   explicit Case(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  // Deletes the folder's .npy and .npz files and its parity.toml, so that nothing of an earlier export is judged.
+  // Deletes an earlier export, so that none of it is judged: the .npy and .npz files, other files that hold an output,
+  // and the settings that set() wrote. The lines of parity.toml that you wrote stay.
   static Case fresh(const std::filesystem::path& folder) {
-    for (const auto& file : detail::files_in(folder)) {
+    const auto remove = [](const std::filesystem::path& file) {
       std::error_code problem;
-      if (file.extension() == ".npy" || file.extension() == ".npz" || file.filename() == "parity.toml")
-        std::filesystem::remove(file, problem);
-      if (problem) throw Error(file.string() + ": " + problem.message());
+      std::filesystem::remove(file, problem);
+      if (problem) detail::fail(file.string() + ": " + problem.message());
+    };
+    for (const auto& file : detail::files_in(folder))
+      if (detail::is_left_by_export(file)) remove(file);
+
+    const auto settings = folder / "parity.toml";
+    const auto statements = detail::read_statements(settings);
+    std::vector<std::string> kept;
+    for (const std::string& statement : statements)
+      if (statement.find(detail::exported_mark) == statement.npos) kept.push_back(statement);
+    if (kept.size() == statements.size()) return Case(folder);
+    if (kept.empty()) {
+      remove(settings);
+    } else {
+      const detail::Subject subject(settings);
+      detail::write_statements(settings, kept);
     }
     return Case(folder);
   }
@@ -340,7 +471,7 @@ class Case {
   template <class Container, class = decltype(std::declval<const Container&>().data())>
   void write(const std::string& name, const Container& values, const Shape& shape) {
     if (static_cast<std::size_t>(values.size()) != shape.count())
-      throw Error(name + ": there are " + std::to_string(values.size()) + " values, but the shape needs " +
+      detail::fail(name + ": there are " + std::to_string(values.size()) + " values, but the shape needs " +
                   std::to_string(shape.count()));
     write(name, values.data(), shape);
   }
@@ -352,68 +483,74 @@ class Case {
   // Takes the memory at `values` for elements of type T.
   template <class T>
   void write_as(const std::string& name, const void* values, const Shape& shape) {
-    const auto place = locate(name);
-    naming(name, [&] {
-      std::string content = detail::encode_npy<T>(values, shape);
-      if (!place.second.empty()) {  // an archive starts afresh with each Case, so nothing is left of an earlier export
-        archives_[place.first][place.second] = std::move(content);
-        content = detail::encode_npz(archives_[place.first]);
-      }
-      detail::write_file(folder_ / place.first, content);
-    });
+    const auto [file, member] = locate(name);
+    const detail::Subject subject(folder_ / (member.empty() ? file : name));
+    std::string content = detail::encode_npy<T>(values, shape);
+    if (!member.empty()) {  // the archive's other members stay
+      auto members = has(name) ? detail::decode_npz(detail::read_file(folder_ / file)) : detail::Members{};
+      members[member] = std::move(content);
+      content = detail::encode_npz(members);
+    }
+    detail::write_file(folder_ / file, content);
   }
 
   // Whether the array's file exists.
-  bool has(const std::string& name) const { return std::filesystem::exists(folder_ / locate(name).first); }
+  bool has(const std::string& name) const {
+    std::error_code unreachable;
+    return std::filesystem::exists(folder_ / locate(name).first, unreachable);
+  }
 
   // Converts from the file's type, byte order and memory order.
   template <class T = float>
   Array<T> read(const std::string& name) const {
-    const auto place = locate(name);
-    return naming(name, [&] {
-      const std::string file = detail::read_file(folder_ / place.first);
-      return detail::decode_npy<T>(place.second.empty() ? file : detail::npz_member(file, place.second));
-    });
+    const auto [file, member] = locate(name);
+    const detail::Subject subject(folder_ / (member.empty() ? file : name));
+    const std::string content = detail::read_file(folder_ / file);
+    if (member.empty()) return detail::decode_npy<T>(content);
+    const detail::Members members = detail::decode_npz(content);
+    if (!members.count(member)) detail::fail("there is no such member");
+    return detail::decode_npy<T>(members.at(member));
   }
 
   // States a number, a flag or a word in this folder's parity.toml, and keeps its other lines.
   template <class T>
   void set(const std::string& key, const T& value) {
+    const detail::Subject subject(folder_ / "parity.toml");
     std::ostringstream text;
     text.imbue(std::locale::classic());
     text.precision(std::is_same_v<T, float> ? 9 : 17);
     if constexpr (std::is_arithmetic_v<T>) text << std::boolalpha << value;
     else text << '\'' << value << '\'';
-    std::vector<std::string> lines = settings_lines();
-    auto at = find_setting(lines, key);
-    if (at != lines.end() && detail::trim(*at)[0] != '[') at = lines.erase(at);
-    lines.insert(at, key + " = " + text.str());
-    std::string content;
-    for (const std::string& line : lines) content += line + '\n';
-    naming("parity.toml", [&] { detail::write_file(folder_ / "parity.toml", content); });
+    if (text.str().find('\n') != std::string::npos || text.str().find('\'', 1) < text.str().size() - 1)
+      detail::fail("the value of " + key + " holds a quote or a line break");
+    auto statements = detail::read_statements(folder_ / "parity.toml");
+    auto at = detail::find_setting(statements, key);
+    if (at != statements.end() && !detail::is_table(*at)) at = statements.erase(at);
+    statements.insert(at, key + " = " + text.str() + std::string(detail::exported_mark));
+    detail::write_statements(folder_ / "parity.toml", statements);
   }
 
   // A setting of this folder's own parity.toml, which in a sweep states them all.
   template <class T>
   T get(const std::string& key, std::optional<T> fallback = std::nullopt) const {
-    std::vector<std::string> lines = settings_lines();
-    const auto at = find_setting(lines, key);
-    return naming("parity.toml", [&]() -> T {
-      if (at == lines.end() || detail::trim(*at)[0] == '[')
-        return fallback ? *fallback : throw Error(lines.empty() ? "it is missing or empty" : "it has no " + key);
-      const std::size_t start = at->find('=') + 1;
-      std::string text = detail::trim(at->substr(start, at->find('#', start) - start));
-      if (text.size() > 1 && (text[0] == '"' || text[0] == '\'')) text = text.substr(1, text.size() - 2);
-      if constexpr (std::is_same_v<T, std::string>) return text;
-      else {
-        std::istringstream in(text);
-        in.imbue(std::locale::classic());
-        T value;
-        if (!(in >> std::boolalpha >> value) || in.peek() != std::char_traits<char>::eof())
-          throw Error(key + " = " + text + " is not of the type that was asked for");
-        return value;
-      }
-    });
+    const detail::Subject subject(folder_ / "parity.toml");
+    auto statements = detail::read_statements(folder_ / "parity.toml");
+    const auto at = detail::find_setting(statements, key);
+    if (at == statements.end() || detail::is_table(*at)) {
+      if (!fallback) detail::fail(statements.empty() ? "it is missing or empty" : "it has no " + key);
+      return *fallback;
+    }
+    const std::size_t start = at->find('=') + 1;
+    const std::string text = detail::unquoted(detail::trim(at->substr(start, at->find('#', start) - start)));
+    if constexpr (std::is_same_v<T, std::string>) return text;
+    else {
+      std::istringstream in(text);
+      in.imbue(std::locale::classic());
+      T value;
+      if (!(in >> std::boolalpha >> value) || in.peek() != std::char_traits<char>::eof())
+        detail::fail(key + " = " + text + " is not of the type that was asked for");
+      return value;
+    }
   }
 
  private:
@@ -424,33 +561,7 @@ class Case {
     return {name.substr(0, split + 4), name.substr(split + 5) + ".npy"};
   }
 
-  template <class Action>
-  std::invoke_result_t<Action> naming(const std::string& name, Action action) const {
-    try {
-      return action();
-    } catch (const Error& error) {
-      const bool is_array = name != "parity.toml" && name.find(".npz/") == name.npos;
-      throw Error((folder_ / (is_array ? locate(name).first : name)).string() + ": " + error.what());
-    }
-  }
-
-  std::vector<std::string> settings_lines() const {
-    std::vector<std::string> lines;
-    std::ifstream file(folder_ / "parity.toml");
-    for (std::string line; std::getline(file, line);) lines.push_back(line.rfind("\xef\xbb\xbf", 0) ? line : line.substr(3));
-    return lines;
-  }
-
-  // The key's line, or else where the top-level settings end.
-  static std::vector<std::string>::iterator find_setting(std::vector<std::string>& lines, const std::string& key) {
-    return std::find_if(lines.begin(), lines.end(), [&](const std::string& line) {
-      const auto equals = line.find('=');
-      return detail::trim(line).rfind('[', 0) == 0 || (equals != line.npos && detail::trim(line.substr(0, equals)) == key);
-    });
-  }
-
   std::filesystem::path folder_;
-  std::map<std::string, detail::Members> archives_;
 };
 
 }  // namespace parity
