@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
+CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(CURDIR)/.venv/bin
 
 .PHONY: demo test lint cpp fixtures picture tools
@@ -32,6 +33,9 @@ picture: .venv/development tools
 
 .venv/package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
+	@# On Linux, PyPI's torch brings several GB of CUDA. Take the CPU build, if its index answers.
+	@[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps --retries 0 --index-url $(CPU_INDEX) \
+	  --constraint requirements-dev.txt torch 2>/dev/null || echo "$(CPU_INDEX) gave no torch; using pip's usual index."
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 

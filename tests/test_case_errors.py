@@ -71,6 +71,15 @@ def test_ignore_takes_patterns():
     assert case().having({"debug.0": ONES, "debug.1": ONES}).check(ignore=["debug.*"])
 
 
+def test_what_is_ignored_is_never_looked_at(tmp_path):
+    assert case().having({"tokens": np.array(["a"])}).check(ignore=["tokens"])
+    case().write(tmp_path)
+    np.save(tmp_path / "words.npy", np.array(["a"]))
+    np.savez(tmp_path / "extra.npz", turns=np.ones(2, complex))
+    (tmp_path / "other.safetensors").write_text("version https://git-lfs")
+    assert torch_parity.check(tmp_path, ignore=["words", "turns", "other.safetensors"])
+
+
 def test_a_mistake_in_the_call_raises():
     with pytest.raises(torch_parity.CaseError, match='Did you mean "num_heads"'):
         torch_parity.check(case().arrays, num_head=2)

@@ -63,6 +63,16 @@ def test_a_bad_option_is_one_line(parity):
     )
 
 
+def test_a_table_that_is_stated_in_two_ways(parity):
+    assert "names must be a table" in parity("check", ".", "--set", "names=1", "--set", "names.y=a").err
+
+
+def test_standard_output_on_a_full_disk(tmp_path):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*PARITY, "check", tmp_path], stdout=full, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (2, b"parity: Output cannot be written: No space left on device.\n")
+
+
 def test_names_cannot_steer_the_terminal(parity):
     assert "FAIL a\\x1b[2Jb" in parity("check", wrong().write("a\x1b[2Jb")).out
 

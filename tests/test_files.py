@@ -157,3 +157,13 @@ def test_random_damage_always_gives_a_result(tmp_path, name):
         (tmp_path / name).write_bytes(content)
         statuses.add(torch_parity.check(tmp_path, diagnose=False).status)
     assert "error" in statuses
+
+
+@pytest.mark.parametrize("field", [28, 30, 32], ids=["name", "extra", "comment"])
+def test_a_damaged_length_does_not_hide_the_next_member(tmp_path, field):
+    def content(y):
+        damaged = bytearray(archive({"y.npy": npy(y), "attn_weights.npy": npy(y)}))
+        damaged[damaged.index(b"PK\1\2") + field] = 99
+        return bytes(damaged)
+
+    assert "out.npz is not a complete" in check_with(tmp_path, "out.npz", content).error

@@ -71,3 +71,10 @@ def test_checks_in_several_threads():
     cases = [case("encoder_layer", seed) for seed in range(16)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(findings, cases)) == list(map(findings, cases))
+
+
+def test_a_host_that_has_frozen_torch_s_flags(cases, monkeypatch):
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    assert cases[0].check()
+    assert torch.backends.mkldnn.enabled

@@ -1,7 +1,5 @@
 """Tiny random GPT-2 and Llama models, held to transformers' own classes."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -96,8 +94,8 @@ def test_decoding_with_a_cache(tmp_path, name):
     cache = transformers.DynamicCache(config=model.config)
     steps = [model(ids, cache=cache).logits for ids in IDS.split([8, 1, 1, 1], 1)]
     assert check(tmp_path, {"input_ids": IDS, "logits": torch.cat(steps, 1)})
-    assert check(tmp_path, {"logits": steps[-1]}, causal_align="bottom_right")
-    assert check(tmp_path, {"logits": steps[-1]}).status == "fail"
+    assert check(tmp_path, {"logits": torch.cat(steps[-2:], 1)}, causal_align="bottom_right")
+    assert torch_parity.check(tmp_path).status == "fail"
     assert check(tmp_path, {"logits": steps[-2]}, causal_align="bottom_right").status == "fail"
 
 
@@ -144,12 +142,14 @@ def test_a_sharded_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"rope_parameters": {"rope_type": "yarn"}}, {"hidden_act": "relu2"}, {"model_type": "gemma"}]
+    ("ids", "shape"), [(IDS, (2, 29)), (IDS, (2, 1, 29)), (IDS[:1], (29,)), (IDS[0], (29,)), (IDS[0], (1, 1, 29))]
 )
-def test_an_unsupported_option_is_an_error(tmp_path, change):
-    arrays, config = everything(tiny("llama", tmp_path)), tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    assert "not supported" in check(tmp_path, arrays).error
+def test_the_last_token_s_logits_alone(tmp_path, ids, shape):
+    logits = tiny("llama", tmp_path)(torch.atleast_2d(ids)).logits
+    result = check(tmp_path, {"input_ids": ids, "logits": logits[:, -1].reshape(shape)})
+    assert (result.status, result.notes) == ("pass", ("only the last token was compared",))
+    assert torch_parity.check(tmp_path, is_causal=False).status == "fail"
+    assert check(tmp_path, {"logits": logits[:, -2].reshape(shape)}).status == "fail"
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -64,6 +64,42 @@ def test_a_framework_s_names_and_gradients(scheme):
     assert (result.kind, len(result.outputs)) == ("decoder_layer", 29)
 
 
+def test_dfdx_s_residual_blocks_and_saved_eps():
+    made = renamed(case("decoder", layer_norm_eps=0.01), ("layers", "0"), ("linear1", "ff.0.0"), ("linear2", "ff.0.2"))
+    saved = {f"0.{layer}.norm{norm}.epsilon": np.array(0.01) for layer in (0, 1) for norm in (1, 2, 3)}
+    made = made.having(saved).stating(layer_norm_eps=None)
+    assert made.check()
+    assert made.check(layer_norm_eps=1e-5).status == "fail"
+    assert "only one layer_norm_eps" in made.having({"0.1.norm2.epsilon": np.array(0.02)}).check().error
+
+
+@pytest.mark.parametrize("scheme", ["flax", "keras"])
+@pytest.mark.parametrize("hidden", [8, 11])
+@pytest.mark.parametrize("outer_first", [False, True])
+def test_dense_layers_in_either_order_of_creation(scheme, hidden, outer_first):
+    def exported(made):
+        exchange = [("linear(.)", lambda match: f"linear{3 - int(match[1])}")] if outer_first else []
+        return renamed(made, *exchange, *SCHEMES[scheme], change=kernels)
+
+    made = case("encoder_layer", dim_feedforward=hidden)
+    result = exported(made).check()
+    assert result, result
+    assert any("ambiguous" in note for note in result.notes) == (hidden == 8)
+    assert exported(made.computed(activation="gelu")).check().explanations[0].causes == ("activation",)
+
+
+@pytest.mark.parametrize("owner", ["sequential_3/", "my_block/inner_1/"])
+def test_keras_paths_inside_other_layers(owner):
+    grouped = ("multi_head_attention_9", "grouped_query_attention_2")
+    assert renamed(case("encoder_layer"), *SCHEMES["keras"], grouped, ("^", owner), change=kernels).check()
+
+
+def test_mlx_s_list_of_layers():
+    made = case("encoder")
+    layers = [{name[9:]: a for name, a in made.arrays.items() if name.startswith(f"layers.{n}")} for n in range(2)]
+    assert made._replace(arrays={"layers": layers, "x": made.arrays["x"], "y": made.arrays["y"]}).check()
+
+
 def test_a_kernel_s_head_count_is_held_against_the_stated_one():
     assert "has 2 heads" in renamed(case(), KERNEL, *WORDS, ("w_o", "out"), change=kernels).check(num_heads=4).error
 

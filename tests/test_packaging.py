@@ -31,4 +31,5 @@ def test_both_doors_work_from_the_installed_wheel(wheel, tmp_path):
     parity = tmp_path / "site" / "bin" / "parity"
     assert run(parity, "--include-dir", **options).startswith(str(tmp_path))
     assert run(parity, "check", ROOT / "fixtures", **options).endswith("\n13 passed, 0 failed\n")
+    assert run(parity.with_name("torch-parity"), "--version", **options) == run(parity, "--version", **options)
     assert "13 passed" in run(sys.executable, "-m", "pytest", f"--parity={ROOT / 'fixtures'}", **options)

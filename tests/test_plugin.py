@@ -103,6 +103,6 @@ def test_nothing_is_collected_or_imported_unasked(project):
     project.runpytest_subprocess().assert_outcomes(passed=1)
 
 
-def test_a_program_that_runs_pytest_gets_its_garbage_collector_back(project):
-    code = "import gc, pytest; pytest.main(['--parity=build/cases']); print(gc.isenabled(), gc.get_freeze_count())"
-    assert project.runpython_c(code).outlines[-1] == "True 0"
+def test_the_garbage_collector_is_left_alone(project):
+    project.makeconftest("import gc; gc.disable = gc.freeze = gc.unfreeze = None")
+    project.runpytest_subprocess("--parity=build/cases").assert_outcomes(passed=2, failed=1)

@@ -1,11 +1,14 @@
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from helpers import case, drawn
+from helpers import PARITY, case, drawn
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^{ &amp;"
 
@@ -64,3 +67,19 @@ def test_only_an_earlier_report_is_replaced(parity):
     Path("notes.html").write_text("mine")
     assert "not overwritten" in parity("check", "good", "--html", "notes.html").err
     assert Path("notes.html").read_text() == "mine"
+
+
+def test_a_report_that_cannot_be_written_leaves_the_earlier_one(parity):
+    parity("check", case().write("good"), "--html", "report.html")
+    earlier = Path("report.html").read_bytes()
+    limited = ["sh", "-c", 'ulimit -f 1; trap "" XFSZ; exec "$@"', "sh", sys.executable, "-B", *PARITY[1:]]
+    done = subprocess.run([*limited, "check", "good", "--html", "report.html"], capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (2, b"parity: report.html cannot be written: File too large.\n")
+    assert Path("report.html").read_bytes() == earlier
+    assert sorted(os.listdir()) == ["good", "report.html"]
+
+
+def test_blank_lines_after_the_tokens(parity):
+    (case("encoder_layer").write("good") / "tokens.txt").write_text("a\nb\nc\nd\ne\n\n\n")
+    parity("check", "good", "--html", "report.html", "--maps")
+    assert Path("report.html").read_text().count('class="token"') == 5

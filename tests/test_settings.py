@@ -103,3 +103,28 @@ def test_settings_without_a_case_and_a_folder_without_any(tmp_path):
 def test_a_link_to_a_folder_above_ends(tmp_path):
     (case().write(tmp_path / "case") / "loop").symlink_to(tmp_path)
     assert len(torch_parity.check_all(tmp_path)) == 1
+
+
+def test_an_emptied_case_and_a_link_to_a_lost_one_are_errors(tmp_path):
+    (case().write(tmp_path / "a") / "logs").mkdir()
+    (tmp_path / "b").mkdir()
+    (tmp_path / "c").symlink_to("moved")
+    (tmp_path / "tools" / "cache").mkdir(parents=True)
+    (tmp_path / "tools" / "run.sh").touch()
+    first, emptied, lost = torch_parity.check_all(tmp_path)
+    assert first
+    assert "Did its export run?" in emptied.error
+    assert "link to moved" in lost.error
+
+
+def test_shared_weights_on_another_drive(tmp_path, monkeypatch):
+    def across_drives(*_):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    made = case()
+    np.save(tmp_path / "w_o.bias.npy", made.arrays["w_o.bias"])
+    folder = made.having({"w_o.bias": None}).stating(include=["../w_o.bias.npy"]).write(tmp_path / "case")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.path.relpath", across_drives)
+        result = torch_parity.check(folder)
+    assert result

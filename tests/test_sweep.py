@@ -258,3 +258,9 @@ def test_self_export_must_export_the_shape_that_was_asked_for(tmp_path):
 def test_the_published_strategy(example):
     assert all((array == array.astype(np.float16)).all() for array in example.arrays.values())
     assert torch_parity.check(example.arrays | correct(example.arrays, example.settings), **example.settings)
+
+
+def test_a_command_on_windows_is_refused_with_the_reason(monkeypatch):
+    monkeypatch.delattr(os, "killpg")
+    with pytest.raises(torch_parity.CaseError, match="POSIX"):
+        torch_parity.sweep(["true"])

@@ -1,4 +1,4 @@
-"""The Python door."""
+"""The functions that Python programs call."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .cases.build import build_case
-from .cases.folders import Folder, find_cases, read_folder
+from .cases.folders import Folder, find_cases
+from .cases.names import is_ignored
 from .cases.precision import Array
-from .cases.settings import Stated, state
-from .cases.stored import from_memory
-from .checking import Options, check_arrays, check_folder, import_torch, named_failures
+from .cases.settings import Stated, state, stated_value
+from .cases.stored import Stored, from_memory
+from .checking import Options, check_arrays, check_folder, load_case, named_failures
 from .errors import CaseError, Unsupported
 from .results import Result, SweepResult
 
@@ -28,6 +29,11 @@ def _stated(settings: Mapping[str, Any]) -> Stated:
     return state(settings, "argument")
 
 
+def _in_memory(arrays: Mapping[str, Any], stated: Stated) -> list[Stored]:
+    ignore = stated_value(stated, "ignore", ())
+    return list(from_memory(arrays, lambda origin: not is_ignored(origin, ignore)))
+
+
 def only_case(path: Path, stated: Stated) -> Folder:
     first, *others = find_cases([os.fspath(path)], stated)
     if others and not (first.path == os.fspath(path) and first.files):
@@ -41,7 +47,8 @@ def check(source: Source, *, diagnose: bool = True, **settings: Any) -> Result:
     A case that cannot be judged gives a result with the status "error". A mistake in the call raises `CaseError`.
     """
     if isinstance(source, Mapping):
-        return check_arrays(lambda: list(from_memory(source)), _stated(settings), Options(diagnose))
+        stated = _stated(settings)
+        return check_arrays(lambda: _in_memory(source, stated), stated, Options(diagnose))
     first, *others = find_cases([os.fspath(source)], _stated(settings))
     if others:
         raise CaseError(f"{source} holds {len(others) + 1} cases. Name one of them, or use check_all or assert_parity.")
@@ -74,13 +81,10 @@ def reference_outputs(source: Source, **settings: Any) -> dict[str, Array]:
 
 def compute_reference(source: Source, stated: Stated) -> dict[str, Array]:
     with named_failures():
-        read = (
-            (list(from_memory(source)), stated)
-            if isinstance(source, Mapping)
-            else read_folder(only_case(source, stated))
-        )
-        case = build_case(*read, every_output=True)
-        import_torch()
+        if isinstance(source, Mapping):
+            case = build_case(_in_memory(source, stated), stated, every_output=True)
+        else:
+            case = load_case(only_case(source, stated), every_output=True)
         from .reference import forward, host, tensors
 
         with host.isolated(case):

@@ -1,49 +1,33 @@
-"""The one way from a folder or arrays to a result. Every door leads here."""
+"""The one way from a folder or arrays to a result. The command, pytest and Python all take it."""
 
 import contextlib
-import gc
 import os
-import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from .cases import raw
 from .cases.build import build_case
 from .cases.case import Case
-from .cases.folders import Folder, read_folder
+from .cases.contents import read_folder
+from .cases.folders import Folder, unlisted_dumps
 from .cases.settings import Stated
 from .cases.stored import Stored
-from .errors import CaseError
+from .errors import CaseError, MissingArray
 from .results import Result
+
+AMBIGUOUS_ORDER = (
+    "the order of the two dense layers is ambiguous, so the one with the {} number was taken for linear1; "
+    "[names] can state it"
+)
 
 
 class Options(NamedTuple):
     diagnose: bool = True
     pictured: tuple[str, ...] = ()  # the statuses for which to gather the arrays that a report draws
-    owns_process: bool = False  # no code but ours runs in it
     only_small: bool = False  # refuse a case that needs several threads, or much memory
-
-
-def import_torch(*, freeze: bool = False) -> None:
-    """Importing it creates many objects and no garbage, so the collector only slows it down.
-
-    `freeze` hides them from the collector for good, along with everything else that exists by now.
-    """
-    if "torch" not in sys.modules:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            import torch  # noqa: F401
-
-            if freeze:
-                gc.freeze()
-            elif not gc.get_freeze_count():  # straight into the oldest generation, without three passes over them
-                gc.freeze()
-                gc.unfreeze()
-        finally:
-            if collecting:
-                gc.enable()
 
 
 @contextlib.contextmanager
@@ -60,28 +44,41 @@ def named_failures() -> Iterator[None]:
         raise CaseError("There is not enough memory for this case. Export a shorter or narrower one.") from None
 
 
-def load_case(folder: Folder, *, every_output: bool = False) -> Case:
-    return build_case(*read_folder(folder), every_output=every_output)
+def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool = False) -> Case:
+    try:
+        return build_case(*read_folder(folder), every_output=every_output, outer_first=outer_first)
+    except MissingArray as error:
+        if dumps := unlisted_dumps(folder):
+            raise CaseError(f"{error} {raw.advice(dumps)}") from None
+        raise
 
 
 def check_folder(folder: Folder, options: Options) -> Result:
     tokens = os.path.join(folder.path, "tokens.txt") if "tokens.txt" in folder.files else None
-    return _check(folder.title or folder.path, lambda: load_case(folder), options, tokens)
+    return _check(folder.title or folder.path, lambda other: load_case(folder, outer_first=other), options, tokens)
 
 
 def check_arrays(read: Callable[[], list[Stored]], stated: Stated, options: Options) -> Result:
-    return _check("arrays", lambda: build_case(read(), stated), options, None)
+    return _check("arrays", lambda other: build_case(read(), stated, outer_first=other), options, None)
 
 
-def _check(path: str, load: Callable[[], Case], options: Options, tokens: str | None) -> Result:
+def _check(path: str, load: Callable[[bool], Case], options: Options, tokens: str | None) -> Result:
+    """`load(True)` reads the two dense layers in their other order."""
     try:
         with named_failures():
-            case = load()
+            case = load(False)
             if options.only_small and not case.is_small:
                 raise CaseError("The case is not small.")
-            import_torch(freeze=options.owns_process)
             from .examining import examine
 
-            return examine(path, case, options, tokens)
+            result = examine(path, case, options, tokens)
+            if not case.either_dense_order:
+                return result
+            order = "lower"
+            if result.status == "fail":
+                other = examine(path, load(True), options, tokens)
+                if other.status != "fail" or (other.explanations and not result.explanations):
+                    result, order = other, "higher"
+            return replace(result, notes=(*result.notes, AMBIGUOUS_ORDER.format(order)))
     except CaseError as error:
         return Result(path, "error", str(error))

@@ -12,7 +12,7 @@ from typing import NoReturn
 from . import include_dir
 from .errors import CaseError
 
-INTERRUPTED = 130
+INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "judge every case at or below some folders")
     check.add_argument("paths", nargs="+", metavar="PATH")
     check.add_argument("--html", metavar="FILE", help="also write a self-contained report")
+    check.add_argument("-j", "--jobs", type=int, metavar="N", help="check N cases at once; default: by their number")
     check.add_argument("--maps", action="store_true", help="put the attention maps of passing cases in the report too")
 
     sweep = command("sweep", "run a program on many shapes, and shrink a failure to its smallest case")
@@ -114,8 +115,12 @@ def run() -> NoReturn:
     try:
         status = main(sys.argv[1:], owns_process=True)
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `parity ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + 13
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail to flush it once more
+        if isinstance(error, BrokenPipeError):  # as in `parity ... | head`
+            status = BROKEN_PIPE
+        else:
+            print(f"parity: {error.filename or 'Output'} cannot be written: {error.strerror}.", file=sys.stderr)
+            status = 2
     gc.freeze()  # or Python spends a quarter of a second collecting torch on its way out
     sys.exit(status)

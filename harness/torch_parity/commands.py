@@ -1,5 +1,6 @@
 """What each `parity` command does. Each returns its exit status."""
 
+import gc
 import shlex
 import sys
 from argparse import Namespace
@@ -7,11 +8,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from .ahead import Ahead
 from .api import compute_reference, only_case
 from .cases.folders import find_cases
 from .cases.settings import Stated, parse_assignments, state
-from .checking import Options, import_torch
+from .checking import Options, check_folder
+from .errors import CaseError
+from .jobs import check_in_jobs, default_jobs
 from .progress import say, track
 from .report import as_json, text
 from .results import EXIT_CODES, Result
@@ -25,9 +27,19 @@ def _style(arguments: Namespace) -> dict[str, Any]:
     return {"verbose": arguments.verbose, "colour": text.wants_colour(sys.stdout)}
 
 
+def _import_torch(arguments: Namespace) -> None:
+    """It creates many objects and no garbage, so in a process of our own the garbage collector is kept off them."""
+    if arguments.owns_process:
+        gc.disable()
+        import torch  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
+
+
 def check(arguments: Namespace) -> int:
     folders = find_cases(arguments.paths, _stated(arguments))
-    options, painter = Options(arguments.diagnose, owns_process=arguments.owns_process), None
+    options, painter = Options(arguments.diagnose), None
     if arguments.html:
         from .report import html
 
@@ -35,9 +47,17 @@ def check(arguments: Namespace) -> int:
         painter = html.Painter(arguments.maps)
     results: list[Result] = []
     entries = []
-    with closing(Ahead(folders if arguments.owns_process else (), options)) as ahead:
-        for folder in track(folders, "checking"):
-            result = ahead.check(folder, painter.asking(options) if painter else options)
+    if arguments.jobs is not None and arguments.jobs < 1:
+        raise CaseError(f"--jobs must be 1 or more, not {arguments.jobs}.")
+    jobs = min(len(folders), arguments.jobs or default_jobs(len(folders) if arguments.owns_process else 0))
+    if not all(folder.error for folder in folders):
+        _import_torch(arguments)
+    in_jobs = options._replace(only_small=not arguments.jobs)  # unasked, several large cases might not fit in memory
+    with closing(check_in_jobs(folders, in_jobs, jobs, fork=arguments.owns_process)) as early:
+        for folder, result in zip(track(folders, "checking"), early, strict=False):
+            asked = painter.asking(options) if painter else options
+            if result is None or result.status in asked.pictured:
+                result = check_folder(folder, asked)
             if painter:
                 entries.append(painter.entry(result))
             results.append(replace(result, evidence=None) if result.evidence else result)
@@ -59,7 +79,7 @@ def sweep(arguments: Namespace) -> int:
     from .sweeps.subjects import make_subject
     from .sweeps.sweep import run_sweep
 
-    import_torch(freeze=arguments.owns_process)
+    _import_torch(arguments)
 
     def rerun(seed: int) -> str:
         added = ["--seed", str(seed)] if arguments.seed is None else []
@@ -81,7 +101,7 @@ def sweep(arguments: Namespace) -> int:
 
 def audit(arguments: Namespace) -> int:
     folders = find_cases(arguments.paths, _stated(arguments))
-    import_torch(freeze=arguments.owns_process)
+    _import_torch(arguments)
     from .diagnosis.audit import audit_folders
 
     result = audit_folders(folders)
@@ -91,7 +111,7 @@ def audit(arguments: Namespace) -> int:
 
 def init(arguments: Namespace) -> int:
     folder = only_case(arguments.path, _stated(arguments))
-    import_torch(freeze=arguments.owns_process)
+    _import_torch(arguments)
     from .diagnosis.propose import write_proposal
 
     print(text.printable(write_proposal(folder)))

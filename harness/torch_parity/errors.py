@@ -8,6 +8,10 @@ class CaseError(Exception):
     """A case or a request cannot be judged. The message names the file, the fault and the way out."""
 
 
+class MissingArray(CaseError):
+    """A case lacks an array that it needs."""
+
+
 class Unsupported(Exception):
     """Raised by the function under a sweep for a shape that it does not handle."""
 

@@ -1,7 +1,4 @@
-"""The pytest door. pytest loads this in every run, so it imports nothing more until cases are asked for."""
-
-import atexit
-import gc
+"""The pytest plugin. pytest loads this in every run, so it imports nothing more until cases are asked for."""
 
 import pytest
 
@@ -14,18 +11,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--parity-maps", action="store_true", help="put attention maps of passing cases in the report too")
     group.addoption("--parity-no-diagnose", action="store_true", help="do not search for the cause of a failure")
     parser.addini("parity_dirs", "folders of cases to check when --parity is not given", type="paths", default=[])
-
-
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    # Added first, so that it runs after pytest's own last collections of garbage.
-    frozen_by_host = gc.get_freeze_count()
-
-    def thaw() -> None:
-        if gc.get_freeze_count() and not frozen_by_host and early_config.pluginmanager.has_plugin("parity-cases"):
-            gc.unfreeze()
-            atexit.register(gc.freeze)
-
-    early_config.add_cleanup(thaw)
 
 
 def pytest_configure(config: pytest.Config) -> None:

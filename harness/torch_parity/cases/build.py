@@ -2,30 +2,35 @@
 
 import numpy as np
 
-from ..errors import CaseError
+from ..errors import CaseError, MissingArray
 from .case import Case, Dimensions, Output
-from .features import check_stated_features
+from .config_json import MODEL
+from .features import check_model_facts, check_stated_features
 from .infer_precision import infer_precision
 from .inputs import input_names, take_inputs, take_masks, take_positions
 from .outputs import OutputShapes
 from .rows import find_rows
-from .settings import KIND_DEFAULTS, Settings, Stated, Statement, stated_value
+from .settings import KIND_DEFAULTS, Settings, Stated, Statement, override, state, stated_value
 from .shapes import ShapeCheck
 from .stored import Stored
 from .structure import SINGLE_LAYERS, Structure, find_structure, unused_error
-from .weights import Parameter, Weights, arrange, heads_of_kernels, unpack
+from .weights import DenseOrder, Parameter, Weights, arrange, dense_order, heads_of_kernels, unpack
 
 _FIELDS = frozenset(Settings._fields)
 
 
-def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = False) -> Case:
-    """With `every_output`, the case also asks for the outputs that it does not hold, and need hold none."""
-    structure = find_structure(
-        tuple(stored.origin for stored in arrays),
-        stated_value(stated, "names", ()),
-        stated_value(stated, "ignore", ()),
-        stated_value(stated, "kind", ""),
-    )
+def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = False, outer_first: bool = False) -> Case:
+    """With `every_output`, the case also asks for the outputs that it does not hold, and need hold none.
+
+    `outer_first` chooses the other order for a feed-forward network whose names and shapes allow both.
+    """
+    origins = tuple(stored.origin for stored in arrays)
+    naming = origins, stated_value(stated, "names", ()), stated_value(stated, "kind", "")
+    structure = find_structure(*naming)
+    order = dense_order(structure, arrays)
+    if order is DenseOrder.OUTER_FIRST or (order is DenseOrder.EITHER and outer_first):
+        structure = find_structure(*naming, outer_first=True)
+    stated = override(_stated_by_arrays(structure, arrays), stated)
     for group in structure.parameters, structure.data, structure.gradients:
         for item in group.values():
             if 0 in arrays[item.at].shape:
@@ -45,7 +50,7 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     found = ShapeCheck(structure, weights, settings, {name: values.shape[-1] for name, values in inputs.items()})
     _check_stated_sizes(stated, structure, found)
 
-    positions = take_positions(data, inputs, batching, weights, settings)
+    positions = take_positions(data, inputs, batching, weights, settings, is_transformers=MODEL in stated)
     masks = take_masks(data, inputs, batching, settings)
     first = f"{structure.stack.layers[0].prefix}self_attn." if structure.stack.layers else ""
     batch, queries = next(iter(inputs.values())).shape[:2]
@@ -80,6 +85,8 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     if not settings.precision:
         if "input_ids" in inputs:
             input_types = [parameter.stored.type for parameter in parameters.values()]
+        if MODEL in stated and stated[MODEL].value.computes_in_float32 and "float64" in input_types:
+            input_types.append("float32")
         settings = settings._replace(precision=infer_precision(outputs, input_types))
     rows = find_rows(structure, masks, weights, settings, inputs)
     if upstream is not None and (upstream[1].any(-1) & rows.undefined).any():
@@ -103,12 +110,24 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
         outputs=tuple(outputs),
         upstream=upstream,
         torch_has_module=found.torch_has_module,
+        either_dense_order=order is DenseOrder.EITHER,
     )
     for output in outputs:
         if output.first_row and (compared := case.compared(output)) is not None and not compared.any():
             raise CaseError(f"The masks leave no row of {output.name} with a single right answer.")
     check_stated_features(case)
+    check_model_facts(case)
     return case
+
+
+def _stated_by_arrays(structure: Structure, arrays: list[Stored]) -> Stated:
+    stated: dict[str, Statement] = {}
+    for item in structure.settings:
+        key, values = item.name.setting, arrays[item.at].read()
+        found = state({key: values.item() if values.size == 1 else values.shape}, str(item.origin))[key]
+        if (first := stated.setdefault(key, found)).value != found.value:
+            raise CaseError(f"{first.source} and {found.source} differ, but a case has only one {key}.")
+    return stated
 
 
 def _with_heads(settings: Settings, stated: Stated, parameters: dict[str, Parameter]) -> tuple[Settings, Stated]:
@@ -131,7 +150,7 @@ def _with_heads(settings: Settings, stated: Stated, parameters: dict[str, Parame
 
 def _check_stated_sizes(stated: Stated, structure: Structure, found: ShapeCheck) -> None:
     depths = {len(stack.layers) for stack in (structure.stack, structure.encoder) if stack.layers}
-    from_config = "num_layers" in stated and stated["num_layers"].source.endswith(".json")
+    from_config = "num_layers" in stated and MODEL in stated and stated["num_layers"].source == stated[MODEL].source
     if structure.kind in SINGLE_LAYERS or (from_config and depths == {1} and "input_ids" not in structure.data):
         depths = set()
     sizes = {"embed_dim": {found.width}, "dim_feedforward": found.feedforward_widths, "num_layers": depths}
@@ -152,7 +171,7 @@ def _is_tied(weights: Weights, settings: Settings) -> bool:
 
 def _check_outputs(outputs: list[Output], has_upstream: bool) -> None:
     if not any(output.name != "hidden_states.0" for output in outputs):
-        raise CaseError('The case has no output to check. Export what your code computed as "y".')
+        raise MissingArray('The case has no output to check. Export what your code computed as "y".')
     if has_upstream != any(output.is_gradient for output in outputs):
         raise CaseError(
             "The case has an upstream gradient, but no gradient to check. Export grad.NAME for an input or a weight."

@@ -84,6 +84,7 @@ class Case:
     outputs: tuple[Output, ...]
     upstream: tuple[str, Array] | None  # "y" or "logits", and its gradient
     torch_has_module: bool
+    either_dense_order: bool  # neither names nor shapes say which layer of the feed-forward network comes first
 
     @property
     def layers(self) -> int:

@@ -3,8 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from ..errors import CaseError
+from ..errors import CaseError, MissingArray
 from .case import Case
+from .config_json import MODEL
+from .schemes import spell
+from .settings import LANGUAGE_MODELS
 from .toml_file import toml_line
 
 
@@ -54,3 +57,23 @@ def _mask_styles(case: Case, key: str) -> set[str]:
     if styles and not case.obeys_mask_true:  # transformers' attention_mask stands for either style
         return {"bool", "additive"}
     return styles or {"none"}
+
+
+def check_model_facts(case: Case) -> None:
+    """An absent bias is zero, and an absent norm weight is one, unless a config says that the model has them."""
+    if MODEL not in case.stated:
+        return
+    facts, source = case.stated[MODEL]
+    parameters = case.weights.parameters
+    norms = [f"{layer.prefix}norm{number}" for layer in case.stack.layers for number in (1, 2)]
+    modules = dict.fromkeys([*norms, *(name.rpartition(".")[0] for name in parameters if "." in name)])
+    for module in modules:
+        has_bias = module.rpartition(".")[2] in facts.biased
+        for name, belongs in (f"{module}.weight", True), (f"{module}.bias", has_bias):
+            if (name in parameters) == belongs or (name.endswith("bias") and "bias" in case.stated):
+                continue
+            if not belongs:
+                raise CaseError(f"The model in {source} has no place for the bias {parameters[name].stored.origin}.")
+            kind = case.settings.kind
+            spelt = spell(name, kind) if kind in LANGUAGE_MODELS else name
+            raise MissingArray(f'The case has no "{spelt}", but the model in {source} has it. Export it, and use it.')

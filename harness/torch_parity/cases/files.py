@@ -1,15 +1,18 @@
-"""Opens array files by their suffix."""
+"""Opens array files: by their suffix, or as `[raw]` describes them."""
 
 import os
 import stat
 from collections.abc import Mapping
+from types import MappingProxyType
 
 from ..errors import CaseError
+from .names import is_ignored
 from .npy import HEAD_BYTES, MAGIC, read_npy, read_npz
+from .raw import Layout, read_raw
 from .safetensors_file import check_shards, read_safetensors
-from .stored import Stored
+from .stored import Origin, Stored
 
-READERS = {"npy": read_npy, "npz": read_npz, "safetensors": read_safetensors}
+SUFFIXES = ("npy", "npz", "safetensors")
 MAX_TEXT_BYTES = 2**20
 
 
@@ -18,25 +21,41 @@ def _suffix(name: str) -> str:
 
 
 def is_array_file(name: str) -> bool:
-    return not name.startswith(".") and _suffix(name) in READERS
+    return not name.startswith(".") and _suffix(name) in SUFFIXES
 
 
-def read_arrays(paths: Mapping[str, str]) -> list[Stored]:
-    """The arrays of some files, given as {the name that messages use: path}."""
+def read_arrays(
+    paths: Mapping[str, str], ignore: tuple[str, ...] = (), raw: Mapping[str, Layout] = MappingProxyType({})
+) -> list[Stored]:
+    """The arrays of some files, given as {the name that messages use: path}. What is ignored is never looked at."""
+
+    def wanted(origin: Origin) -> bool:
+        return not is_ignored(origin, ignore)
+
     arrays = []
     for label, path in paths.items():
-        suffix = _suffix(path)
+        name, suffix = os.path.basename(path), _suffix(path)
+        is_one_array = suffix == "npy" or name in raw
+        if not wanted(Origin(label, "") if is_one_array else Origin("", name)):
+            continue
         head, size = _read_head(path, label, HEAD_BYTES)
         if not size:
             raise CaseError(f"{label} is empty. Export it again, and close it before the program ends.")
         if head.startswith(b"version https://git-lfs"):
             raise CaseError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if name in raw:
+            arrays.append(read_raw(path, label, raw[name], size))
+            continue
         content = "npy" if head.startswith(MAGIC) else "npz" if head.startswith(b"PK\x03\x04") else suffix
         if content != suffix:
             raise CaseError(f"{label} holds a .{content} file. Give it that suffix.")
-        if suffix == "safetensors":
+        if suffix == "npy":
+            arrays.append(read_npy(path, label, head, size))
+        elif suffix == "npz":
+            arrays += read_npz(path, label, head, size, wanted)
+        else:
             check_shards(label, paths)
-        arrays += READERS[suffix](path, label, head, size)
+            arrays += read_safetensors(path, label, head, wanted)
     return arrays
 
 

@@ -6,11 +6,15 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ..errors import CaseError
-from . import config_json, toml_file
+from ..paths import is_within, relative
+from . import raw, toml_file
 from .files import is_array_file, read_arrays
-from .names import place
+from .names import Placed, is_ignored, place
 from .settings import Stated, override, stated_value
-from .stored import Stored
+from .stored import Origin
+
+# Files that belong to a case, but are none by themselves.
+_COMPANIONS = {toml_file.FILE_NAME, "config.json", "tokens.txt"}
 
 
 class Folder(NamedTuple):
@@ -21,6 +25,7 @@ class Folder(NamedTuple):
     stated: Stated = MappingProxyType({})
     error: str = ""
     title: str = ""  # what reports call it, if not its path
+    inherited_dumps: frozenset[str] = frozenset()  # those that the folders above list under [raw]
 
 
 def find_cases(paths: Iterable[str], overrides: Stated) -> list[Folder]:
@@ -33,6 +38,14 @@ def find_cases(paths: Iterable[str], overrides: Stated) -> list[Folder]:
     return list(found.values())
 
 
+def find_again(folder: Folder, overrides: Stated) -> Folder:
+    """The case as its folder and the settings above it are now."""
+    found = _cases_below(folder.path, overrides)[0]
+    if found.path != folder.path:
+        found = Folder(folder.path, error=f"{found.path} appeared after the cases were listed. Run again to check it.")
+    return found._replace(title=folder.title)
+
+
 def lone_folder(path: str) -> Folder:
     """The case in `path`, whatever the folders above and below it hold."""
     return _visit(path, Folder(path))[0]
@@ -40,13 +53,25 @@ def lone_folder(path: str) -> Folder:
 
 def _cases_below(path: str, overrides: Stated) -> list[Folder]:
     if not os.path.isdir(path):
-        problem = "is a file. Give the folder that holds it" if os.path.exists(path) else "does not exist"
-        return [Folder(path, error=f"{path} {problem}.")]
-    folders = _walk(path, _inherited(path), frozenset())
-    if overrides:
-        folders = [folder._replace(stated=override(folder.stated, overrides)) for folder in folders]
-    empty = Folder(path, error=f"There is no case in {path}: no .npy, .npz or .safetensors file is at or below it.")
-    return _without_shared(folders) or [empty]
+        return [_not_a_folder(path)]
+    folders = _walk(path, _inherited(path), frozenset(), overrides)
+    return _without_shared(folders) or [_no_case(path)]
+
+
+def _not_a_folder(path: str) -> Folder:
+    if os.path.exists(path):
+        return Folder(path, error=f"{path} is a file. Give the folder that holds it.")
+    if os.path.islink(path):
+        return Folder(path, error=f"{path} is a link to {os.readlink(path)}, which does not exist.")
+    return Folder(path, error=f"{path} does not exist.")
+
+
+def _no_case(path: str) -> Folder:
+    message = f"There is no case in {path}: no .npy, .npz or .safetensors file is at or below it."
+    for folder, _, names in os.walk(path):
+        if dumps := unlisted_dumps(Folder(folder, tuple(sorted(names)))):
+            return Folder(path, error=f"{message} {folder} holds raw dumps. {raw.advice(dumps)}")
+    return Folder(path, error=message)
 
 
 def _inherited(path: str) -> Folder:
@@ -58,7 +83,7 @@ def _inherited(path: str) -> Folder:
     folder = Folder(path)
     for current in reversed(above):
         if os.path.lexists(os.path.join(current, toml_file.FILE_NAME)):
-            folder = _with_settings(folder, current if os.path.isabs(path) else os.path.relpath(current))
+            folder = _with_settings(folder, current if os.path.isabs(path) else relative(current))
     return folder
 
 
@@ -70,7 +95,7 @@ def _with_settings(folder: Folder, source: str) -> Folder:
 
 
 def _visit(path: str, parent: Folder) -> tuple[Folder, list[os.DirEntry[str]]]:
-    """One folder, and the folders in it."""
+    """One folder, and the folders in it. A link to nothing counts as a folder, since it may have led to a case."""
     try:
         with os.scandir(path) as scan:
             entries = sorted(scan, key=lambda entry: entry.name)
@@ -79,34 +104,60 @@ def _visit(path: str, parent: Folder) -> tuple[Folder, list[os.DirEntry[str]]]:
     if any(entry.name == ".git" for entry in entries):
         parent = Folder(path)
     visible = [entry for entry in entries if not entry.name.startswith(".")]
-    folder = Folder(path, tuple(entry.name for entry in visible if not entry.is_dir()), parent.stated, parent.error)
+    children = [entry for entry in visible if entry.is_dir() or _is_lost_folder(entry)]
+    files = tuple(sorted({entry.name for entry in visible} - {entry.name for entry in children}))
+    listed_above = frozenset(name for name, _ in stated_value(parent.stated, "raw", ()))
+    folder = Folder(path, files, parent.stated, parent.error, inherited_dumps=listed_above)
     if toml_file.FILE_NAME in folder.files:
         folder = _with_settings(folder, path)
     elif wrong := [name for name in folder.files if name.lower() in ("parity.toml", "parity.toml.txt")]:
         folder = folder._replace(error=f"{os.path.join(path, wrong[0])} is not read. Rename it to parity.toml.")
-    return folder, [entry for entry in visible if entry.is_dir()]
+    return folder, children
 
 
-def _walk(path: str, parent: Folder, links_above: frozenset[str]) -> list[Folder]:
+def _is_lost_folder(entry: os.DirEntry[str]) -> bool:
+    """A lost array file or parity.toml is reported when its case is read."""
+    is_read = is_array_file(entry.name) or entry.name.lower() in _COMPANIONS
+    return entry.is_symlink() and not is_read and not os.path.exists(entry.path)
+
+
+def _walk(path: str, parent: Folder, links_above: frozenset[str], overrides: Stated) -> list[Folder]:
     folder, children = _visit(path, parent)
-    below = []
+    case = folder._replace(stated=override(folder.stated, overrides))
+    is_case = bool(array_files(case) or dumps_with_known_names(case))
+    below, lost = [], []
     for child in children:
-        if not child.is_symlink():
-            below += _walk(child.path, folder, links_above)
-        elif (target := os.path.realpath(child.path)) not in links_above and not is_within(
-            os.path.realpath(path), target
-        ):
-            below += _walk(child.path, folder, links_above | {target})
-    if any(map(is_array_file, folder.files)) or (folder.error != parent.error and not below):
-        return [folder, *below]
+        if not child.is_dir():
+            lost.append(_not_a_folder(child.path))
+            continue
+        links = links_above
+        if child.is_symlink():
+            if (target := os.path.realpath(child.path)) in links_above or is_within(os.path.realpath(path), target):
+                continue
+            links = links_above | {target}
+        found = _walk(child.path, folder, links, overrides)
+        below += found
+        if not found and _is_emptied(child.path):
+            lost.append(
+                Folder(
+                    child.path, error=f"{child.path} holds no arrays. Did its export run? If it is no case, delete it."
+                )
+            )
+    # Build trees and model snapshots have empty folders too, so one counts only where a case would be expected.
+    among_cases = any(os.path.dirname(one.path) == path.rstrip(os.sep) for one in below)
+    if lost and not is_case and (among_cases or _COMPANIONS.issuperset(folder.files)):
+        below = sorted([*below, *lost], key=lambda one: one.path.split(os.sep))
+    if is_case or (folder.error != parent.error and not below):
+        return [case, *below]
     if toml_file.FILE_NAME in folder.files and not below:
         message = f"{os.path.join(path, toml_file.FILE_NAME)} has no case at or below it. Did the export run?"
-        return [folder._replace(error=message)]
+        dumps = unlisted_dumps(case)
+        return [case._replace(error=f"{message} {raw.advice(dumps)}" if dumps else message)]
     return below
 
 
-def is_within(path: str, root: str) -> bool:
-    return path == root or path.startswith(root.rstrip(os.sep) + os.sep)
+def _is_emptied(path: str) -> bool:
+    return all(name.startswith(".") or name.lower() in _COMPANIONS for name in os.listdir(path))
 
 
 def _without_shared(folders: list[Folder]) -> list[Folder]:
@@ -120,52 +171,40 @@ def _without_shared(folders: list[Folder]) -> list[Folder]:
         def included(path: str) -> bool:
             return any(other != folder.path for other in includers.get(os.path.abspath(path), ()))
 
-        arrays = _own_arrays(folder).values()
+        arrays = array_files(folder).values()
         return bool(arrays) and (included(folder.path) or all(map(included, arrays))) and not _holds_output(folder)
 
     return [folder for folder in folders if not shared(folder)] if includers else folders
 
 
 def _holds_output(folder: Folder) -> bool:
+    ignore, layouts = stated_value(folder.stated, "ignore", ()), dict(stated_value(folder.stated, "raw", ()))
     try:
-        origins = tuple(stored.origin for stored in read_arrays(_own_arrays(folder)))
+        arrays = read_arrays(array_files(folder), ignore, layouts)
     except CaseError:
         return False  # the cases that include it will say so
-    placed, _ = place(origins, stated_value(folder.stated, "names", ()), stated_value(folder.stated, "ignore", ()))
-    return any(item.is_output for item in placed)
+    return any(item.is_output for item in place_arrays([stored.origin for stored in arrays], folder.stated))
 
 
-def _own_arrays(folder: Folder) -> dict[str, str]:
-    return {name: os.path.join(folder.path, name) for name in folder.files if is_array_file(name)}
+def place_arrays(origins: list[Origin], stated: Stated) -> list[Placed]:
+    """Those whose names are known."""
+    return place(tuple(origins), stated_value(stated, "names", ()))[0]
 
 
-def read_folder(folder: Folder) -> tuple[list[Stored], Stated]:
-    """A folder's arrays, its own and those it includes, and its settings with those of any `config.json`."""
-    if folder.error:
-        raise CaseError(folder.error)
-    paths = _own_arrays(folder)
-    configs = [os.path.join(folder.path, config_json.FILE_NAME)] if config_json.FILE_NAME in folder.files else []
-    for path in _included_files(folder.stated):
-        label = os.path.relpath(path, folder.path)
-        paths.setdefault(label, path)
-        if os.path.isfile(config := os.path.join(os.path.dirname(path), config_json.FILE_NAME)):
-            configs.append(config)
-    stated = folder.stated
-    if configs and config_json.FILE_NAME not in stated_value(stated, "ignore", ()):
-        stated = override(config_json.read_config(configs[0]), stated)
-    return read_arrays(paths), stated
+def array_files(folder: Folder) -> dict[str, str]:
+    """{name: path} of the folder's own."""
+    listed = dict(stated_value(folder.stated, "raw", ()))
+    return {name: os.path.join(folder.path, name) for name in folder.files if is_array_file(name) or name in listed}
 
 
-def _included_files(stated: Stated) -> list[str]:
-    files = []
-    for path in stated_value(stated, "include", ()):
-        if os.path.isdir(path):
-            files += [os.path.join(path, name) for name in sorted(os.listdir(path)) if is_array_file(name)]
-        elif os.path.isfile(path) and is_array_file(os.path.basename(path)):
-            files.append(path)
-        else:
-            raise CaseError(
-                f"{stated['include'].source} includes {path!r}, which is neither an array file nor a folder. "
-                "Paths start at the folder of that file, and use /."
-            )
-    return files
+def unlisted_dumps(folder: Folder) -> list[str]:
+    """The paths of files that look like raw dumps, and that neither `[raw]` nor `ignore` lists."""
+    listed, ignore = dict(stated_value(folder.stated, "raw", ())), stated_value(folder.stated, "ignore", ())
+    names = [name for name in folder.files if raw.looks_like_dump(name) and name not in listed]
+    paths = [os.path.join(folder.path, name) for name in names if not is_ignored(Origin(name, ""), ignore)]
+    return list(filter(os.path.isfile, paths))
+
+
+def dumps_with_known_names(folder: Folder) -> list[Placed]:
+    origins = [Origin(os.path.basename(path), "") for path in unlisted_dumps(folder)]
+    return place_arrays(origins, folder.stated) if origins else []

@@ -85,7 +85,13 @@ def _read_ids(stored: Stored) -> Array:
 
 
 def take_positions(
-    data: dict[str, Stored], inputs: Mapping[str, Array], batching: Batching, weights: Weights, settings: Settings
+    data: dict[str, Stored],
+    inputs: Mapping[str, Array],
+    batching: Batching,
+    weights: Weights,
+    settings: Settings,
+    *,
+    is_transformers: bool,
 ) -> Array | None:
     """[B or 1, S]: where each key stands, if the model cares."""
     tables = []
@@ -99,10 +105,12 @@ def take_positions(
             if stored.shape not in (batching.exported(batch, length), batching.exported(1, length)):
                 raise CaseError(f"{stored.origin} has the shape {list(stored.shape)}, but needs one entry per token.")
             positions = batching.view(_read_ids(stored))
-            if (np.diff(positions) < 0).any() and not any(name.endswith("mask") for name in data):
+            # transformers takes any step but 1 for the start of a packed sequence, though only without a cache.
+            steps = np.diff(positions)
+            if (steps != 1 if is_transformers else steps < 0).any() and not any(name.endswith("mask") for name in data):
                 raise CaseError(
-                    f"{stored.origin} starts again within a sample, as in packed sequences. Export an attn_mask "
-                    "that says which tokens see each other."
+                    f"{stored.origin} jumps within a sample, as in packed sequences. Export an attn_mask that says "
+                    "which tokens see each other or, if it is one sequence, an attention_mask of ones."
                 )
         positions = positions + min(settings.position_offset, 2**53)
         if "positions.weight" in weights:

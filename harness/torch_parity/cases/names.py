@@ -1,4 +1,4 @@
-"""Gives each array of a case its canonical name, by `ignore`, `[names]` and the schemes."""
+"""Gives each array of a case its canonical name, by `[names]` and the schemes."""
 
 import fnmatch
 import os
@@ -6,10 +6,13 @@ import re
 from typing import NamedTuple
 
 from ..errors import CaseError, nearest
-from .schemes import Name, recount, similar_names, translate
+from .schemes import Name, recount, similar_names, translate, without_owners
 from .stored import Origin
 
 GRADIENT = "grad."
+_WEIGHT_WORDS = re.compile(
+    r"weight|bias|kernel|gamma|beta|scale|norm|embed|proj|sink|slope|mask|(^|[._])[wb]([._0-9]|$)"
+)
 Renames = tuple[tuple[str, str], ...]  # (canonical, exported)
 
 
@@ -39,7 +42,7 @@ def _normal(name: str) -> str:
 
 def _spellings(origin: Origin) -> list[str]:
     """The file's stem with the key, then the key alone."""
-    stem = os.path.basename(origin.file).rpartition(".")[0]
+    stem = os.path.splitext(os.path.basename(origin.file))[0]
     if not origin.key or (stem and origin.key == "arr_0"):  # what numpy.savez calls an array without a name
         return [_normal(stem)]
     return [_normal(f"{stem}.{origin.key}"), _normal(origin.key)] if stem else [_normal(origin.key)]
@@ -64,20 +67,25 @@ def _rule(canonical: str, exported: str) -> tuple[str, re.Pattern[str]]:
     return _normal(canonical).rstrip("."), re.compile(pattern + r"(?P<rest>\..*|)")
 
 
-def place(origins: tuple[Origin, ...], renames: Renames, ignore: tuple[str, ...]) -> tuple[list[Placed], list[Unknown]]:
+def is_ignored(origin: Origin, patterns: tuple[str, ...]) -> bool:
+    """Patterns may name the array or its file."""
+    if not patterns:
+        return False
+    forms = [*_spellings(origin), _normal(os.path.basename(origin.file))]
+    return any(fnmatch.fnmatchcase(form, _normal(pattern)) for pattern in patterns for form in forms if form)
+
+
+def place(origins: tuple[Origin, ...], renames: Renames) -> tuple[list[Placed], list[Unknown]]:
     rules = [_rule(*pair) for pair in renames]
     spellings = {at: _spellings(origin) for at, origin in enumerate(origins)}
-    for at, names in list(spellings.items()):
-        forms = [*names, _normal(os.path.basename(origins[at].file))]
-        if any(fnmatch.fnmatchcase(form, _normal(pattern)) for pattern in ignore for form in forms if form):
-            del spellings[at]
     recounted = recount([name for names in spellings.values() for name in names])
 
     placed, unknown = [], []
     for at, names in spellings.items():
         for choices in [[name] for name in _rename(names, rules)] or [names]:
             for spelling in choices:
-                if name := translate(recounted.get(spelling, spelling).removeprefix(GRADIENT)):
+                bare = recounted.get(spelling, spelling).removeprefix(GRADIENT)
+                if name := translate(bare) or ("/" in origins[at].key and translate(without_owners(bare))):
                     placed.append(Placed(at, origins[at], name, spelling.startswith(GRADIENT), spelling))
                     break
             else:
@@ -108,5 +116,12 @@ def unknown_error(unknown: list[Unknown], placed: list[Placed]) -> CaseError:
     others = f" {len(unknown) - 1} more arrays are unknown too; `parity init` lists them." if len(unknown) > 1 else ""
     return CaseError(
         f"{said}, which nothing uses.{suggestion} "
-        f"Rename it, map it under [names] in parity.toml or, to skip it, add it to `ignore`.{others}"
+        f"Rename it, or map it under [names] in parity.toml. {skipping_advice(first.spelling)}{others}"
     )
+
+
+def skipping_advice(spelling: str) -> str:
+    """A weight that is ignored is left out of the reference, which then passes code that leaves it out too."""
+    if _WEIGHT_WORDS.search(spelling):
+        return "If it is a weight for which this kind has no place, the model is not supported."
+    return "If it is only a debug dump, add it to `ignore`."

@@ -9,20 +9,21 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import CaseError
 from .precision import Array, numpy_type
-from .stored import Origin, Shape, Stored, check_header, check_members
+from .stored import Origin, Shape, Stored, Wanted, check_header, check_members
 
 MAGIC = b"\x93NUMPY"
 MAX_UNPACKED_BYTES = 16 * 2**30
 HEAD_BYTES = 2**16  # this much of each array is read at once: any header, and the whole of a small array
 DEFLATE_BEST_RATIO = 1032
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, OSError, RuntimeError, ValueError, OverflowError)
-_LOCAL_HEADER = struct.Struct("<26xHH")  # it stands before each member, and ends in two lengths
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+DIRECTORY_ENTRY = b"PK\x01\x02"
 
 
 class _Header(NamedTuple):
@@ -33,22 +34,17 @@ class _Header(NamedTuple):
     data_bytes: int
 
 
-def read_npy(path: str, label: str, head: bytes, size: int) -> list[Stored]:
-    return [_array(Origin(label, ""), head, size, lambda: _span(path, head, 0, size))]
+def read_npy(path: str, label: str, head: bytes, size: int) -> Stored:
+    return _array(Origin(label, ""), head, size, Path(path).read_bytes)
 
 
-def _span(path: str, head: bytes, start: int, count: int) -> bytes:
-    if start + count <= len(head):
-        return head[start : start + count]
-    with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(count)
-
-
-def read_npz(path: str, label: str, head: bytes, size: int) -> list[Stored]:
+def read_npz(path: str, label: str, head: bytes, size: int, wanted: Wanted) -> list[Stored]:
     try:
-        with zipfile.ZipFile(io.BytesIO(head) if len(head) == size else path) as archive:
-            listed = archive.infolist()
+        archive = zipfile.ZipFile(io.BytesIO(head) if len(head) == size else path)  # closes with its last array
+        listed = archive.infolist()
+        # zipfile takes a damaged length at its word, and the entries that follow for a part of this one.
+        if any(DIRECTORY_ENTRY in info.comment + info.extra + info.orig_filename.encode() for info in listed):
+            raise zipfile.BadZipFile("its directory is damaged")
     except ZIP_ERRORS as error:
         raise CaseError(
             f"{label} is not a complete .npz archive ({error}). Export it again, and close it before the program ends."
@@ -60,7 +56,8 @@ def read_npz(path: str, label: str, head: bytes, size: int) -> list[Stored]:
         raise CaseError(f"{label} was written by torch.save, and is never unpickled. Use numpy.savez or safetensors.")
     check_members(label, keys)
     _check_sizes(label, members, size)
-    return [_member(Origin(label, key), path, head, info) for key, info in zip(keys, members, strict=True)]
+    origins = [Origin(label, key) for key in keys]
+    return [_member(origin, archive, info) for origin, info in zip(origins, members, strict=True) if wanted(origin)]
 
 
 def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
@@ -80,23 +77,13 @@ def _check_sizes(label: str, members: list[zipfile.ZipInfo], size: int) -> None:
         )
 
 
-def _member(origin: Origin, path: str, head: bytes, info: zipfile.ZipInfo) -> Stored:
-    """Read at its offset: for a small case, `ZipFile.open` would add a sixth to the whole check."""
-
+def _member(origin: Origin, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Stored:
     def read(count: int = info.file_size) -> bytes:
         try:
-            name_and_extra = _LOCAL_HEADER.unpack(_span(path, head, info.header_offset, _LOCAL_HEADER.size))
-            start = info.header_offset + _LOCAL_HEADER.size + sum(name_and_extra)
-            if info.compress_type == zipfile.ZIP_STORED:
-                content = _span(path, head, start, count)
-            else:
-                packed = _span(path, head, start, min(info.compress_size, 2 * count + HEAD_BYTES))
-                content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, count or 1)
+            with archive.open(info) as member:
+                return member.read(count)
         except ZIP_ERRORS as error:
             raise CaseError(f"{origin} is damaged ({error}). Export it again.") from None
-        if count == info.file_size and zlib.crc32(content) != info.CRC:
-            raise CaseError(f"{origin} is damaged: its CRC is wrong, or it is encrypted. Export it again.")
-        return content
 
     return _array(origin, read(min(HEAD_BYTES, info.file_size)), info.file_size, read)
 

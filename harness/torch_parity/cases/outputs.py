@@ -38,6 +38,8 @@ class OutputShapes:
         kind, layers = self.structure.kind, self.structure.stack.layers
         family, _, number = name.partition(".")
         stacked = kind not in ("mha", "transformer", *SINGLE_LAYERS)
+        if name in ("y", "logits") and (last := self._last_token(name, exported)):
+            return last
         if name == "y" or (family == "hidden_states" and stacked and int(number) <= len(layers)):
             return self._tokens(name, self.widths["y"], exported)
         if name == "logits" and kind in LANGUAGE_MODELS and self.widths["logits"]:
@@ -47,6 +49,20 @@ class OutputShapes:
         if family == "attentions" and stacked and int(number) < len(layers):
             return self._attention(name, int(number), exported)
         return None
+
+    def _last_token(self, name: str, exported: tuple[int, ...]) -> Output | None:
+        """An inference engine returns only the row from which it samples the next token."""
+        batch, width = self.dims.batch, self.widths[name]
+        forms = [(batch, width), (batch, 1, width) if self.settings.batch_first else (1, batch, width)]
+        if batch == 1:
+            forms.append((width,))
+        if self.structure.kind not in LANGUAGE_MODELS or not self.settings.is_causal or exported not in forms:
+            return None
+
+        def view(array: Array) -> Array:
+            return array.reshape(batch, 1, width)
+
+        return Output(name, "tokens", (name,), exported, view, first_row=self.dims.queries - 1)
 
     def _rows(self, exported: tuple[int, ...], axis: int) -> int:
         """Against a KV cache, a self-attending model may export its last steps alone."""

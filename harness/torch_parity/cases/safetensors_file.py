@@ -9,14 +9,14 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import CaseError
 from .precision import Array, numpy_type
-from .stored import Origin, Stored, check_header, check_members
+from .stored import Origin, Stored, Wanted, check_header, check_members
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 _TYPES |= {f"{code}{bits}": f"{name}{bits}" for code, name in [("I", "int"), ("U", "uint")] for bits in (8, 16, 32, 64)}
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 
 
-def read_safetensors(path: str, label: str, head: bytes, size: int) -> list[Stored]:
+def read_safetensors(path: str, label: str, head: bytes, wanted: Wanted) -> list[Stored]:
     try:
         handle = safe_open(path, framework="np", backend="pread")  # a mapped file that is exported again is a crash
     except SafetensorError as error:
@@ -37,6 +37,8 @@ def read_safetensors(path: str, label: str, head: bytes, size: int) -> list[Stor
 
     arrays = []
     for key in keys:
+        if not wanted(Origin(label, key)):
+            continue
         info = handle.get_slice(key)
         code, shape = info.get_dtype(), tuple(info.get_shape())
         stored = Stored(Origin(label, key), shape, _TYPES.get(code, code), functools.partial(read, key))

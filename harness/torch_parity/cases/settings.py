@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CaseError, did_you_mean
 from .precision import FORMATS
+from .raw import parse_table
 
 KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer", "gpt2", "llama")
 LANGUAGE_MODELS = ("gpt2", "llama")
@@ -168,6 +169,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "include": _texts,
     "ignore": _texts,
     "names": _names,
+    "raw": parse_table,
     # Checked against the arrays.
     "embed_dim": _COUNT,
     "dim_feedforward": _COUNT,
@@ -207,13 +209,13 @@ def state(values: Mapping[str, Any], source: str) -> dict[str, Statement]:
 
 
 def override(weaker: Stated, stronger: Stated) -> Stated:
-    """Key by key, the stronger statement; entries of [names] count as keys."""
+    """Key by key, the stronger statement; entries of [names] and [raw] count as keys."""
     if not stronger:
         return weaker
     merged = {**weaker, **stronger}
-    if "names" in weaker and "names" in stronger:
-        pairs = dict(weaker["names"].value + stronger["names"].value)
-        merged["names"] = Statement(tuple(pairs.items()), stronger["names"].source)
+    for table in {"names", "raw"} & weaker.keys() & stronger.keys():
+        pairs = dict(weaker[table].value + stronger[table].value)
+        merged[table] = Statement(tuple(pairs.items()), stronger[table].source)
     return merged
 
 
@@ -232,8 +234,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             value = text
-        if key.startswith("names."):
-            values.setdefault("names", {})[key.removeprefix("names.")] = value
-        else:
+        table, dot, entry = key.partition(".")
+        if not dot or table not in ("names", "raw"):
             values[key] = value
+        elif isinstance(values.setdefault(table, {}), dict):  # if it is not, `state` says so
+            values[table][entry.strip('"')] = value
     return values

@@ -29,6 +29,9 @@ class Origin(NamedTuple):
         return self.file or f'"{self.key}"'
 
 
+Wanted = Callable[[Origin], bool]  # false for what `ignore` lists
+
+
 class Stored(NamedTuple):
     origin: Origin
     shape: Shape
@@ -83,13 +86,15 @@ def check_finite(origin: Origin, values: Array) -> None:
         )
 
 
-def from_memory(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[Stored]:
-    """NumPy, torch, JAX or MLX arrays by name. Nested mappings, as Flax has them, give dotted names."""
+def from_memory(arrays: Mapping[Any, Any], wanted: Wanted = lambda _: True, prefix: str = "") -> Iterator[Stored]:
+    """NumPy, torch, JAX or MLX arrays by name. Nested mappings, and MLX's lists of layers, give dotted names."""
     for key, value in arrays.items():
+        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            yield from from_memory(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield _in_memory(Origin("", f"{prefix}{key}"), value)
+            yield from from_memory(value, wanted, f"{prefix}{key}.")
+        elif value is not None and wanted(origin := Origin("", f"{prefix}{key}")):
+            yield _in_memory(origin, value)
 
 
 def _in_memory(origin: Origin, value: Any) -> Stored:

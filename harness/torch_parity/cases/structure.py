@@ -3,9 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from ..errors import CaseError
-from .names import Placed, Renames, place, unknown_error
-from .schemes import spell
+from ..errors import CaseError, MissingArray
+from .names import Placed, Renames, place, skipping_advice, unknown_error
+from .schemes import exchanged, spell
 from .settings import LANGUAGE_MODELS
 from .stored import Origin
 
@@ -34,16 +34,24 @@ class Structure(NamedTuple):
     parameters: dict[str, Placed]
     data: dict[str, Placed]
     gradients: dict[str, Placed]  # by the canonical name of what they are the gradient of
+    settings: list[Placed]  # single numbers that state a setting
 
 
 @functools.lru_cache(maxsize=64)
-def find_structure(origins: tuple[Origin, ...], renames: Renames, ignore: tuple[str, ...], kind: str) -> Structure:
-    placed, unknown = place(origins, renames, ignore)
+def find_structure(origins: tuple[Origin, ...], renames: Renames, kind: str, *, outer_first: bool = False) -> Structure:
+    """`outer_first` takes the first of two automatically numbered dense layers for linear2."""
+    placed, unknown = place(origins, renames)
+    if outer_first:
+        placed = [item._replace(name=exchanged(item.name)) for item in placed]
     if unknown:
         raise unknown_error(unknown, placed)
+    settings = [item for item in placed if item.name.setting]
+    placed = [item for item in placed if not item.name.setting]
     weights = [item for item in placed if item.name.scheme and not item.gradient]
     if not weights:
-        raise CaseError("The case has no weights. Export them beside the inputs, or name their file under `include`.")
+        raise MissingArray(
+            "The case has no weights. Export them beside the inputs, or name their file under `include`."
+        )
     kind = kind or _infer_kind(weights, {item.name.part for item in placed if not item.name.scheme})
 
     parameters: dict[str, Placed] = {}
@@ -60,10 +68,10 @@ def find_structure(origins: tuple[Origin, ...], renames: Renames, ignore: tuple[
         group[canonical] = item
 
     if kind == "mha":
-        return Structure(kind, Stack(), Stack(), parameters, data, gradients)
+        return Structure(kind, Stack(), Stack(), parameters, data, gradients, settings)
     encoder = _stack("encoder.", parameters, kind) if kind == "transformer" else Stack()
     stack = _stack("decoder." if kind == "transformer" else "", parameters, kind)
-    return Structure(kind, stack, encoder, parameters, data, gradients)
+    return Structure(kind, stack, encoder, parameters, data, gradients, settings)
 
 
 def _infer_kind(weights: list[Placed], data: set[str]) -> str:
@@ -114,7 +122,7 @@ def _stack(prefix: str, parameters: dict[str, Placed], kind: str) -> Stack:
 def missing_error(canonical: str, kind: str) -> CaseError:
     name = spell(canonical, kind) if kind in LANGUAGE_MODELS else canonical
     hint = ' For attention alone, set kind = "mha".' if canonical == "linear1.weight" else ""
-    return CaseError(
+    return MissingArray(
         f'The case has no "{name}", which its kind, {kind}, needs. Export it, or map it under [names].{hint}'
     )
 
@@ -122,5 +130,5 @@ def missing_error(canonical: str, kind: str) -> CaseError:
 def unused_error(item: Placed, kind: str) -> CaseError:
     return CaseError(
         f'{item.origin} is "{item.spelling}", which nothing uses in this {kind} case. '
-        "Check `kind` and the name or, to skip it, add it to `ignore` in parity.toml."
+        f"Check `kind` and the name. {skipping_advice('weight' if item.name.scheme else item.spelling)}"
     )

@@ -1,5 +1,6 @@
 """Parameters in torch's layout, whatever layout they were exported in."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -82,6 +83,25 @@ def _kernel_into_heads(array: Array) -> Array:
 
 def _kernel_from_heads(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1]).T  # [H, D, out]
+
+
+class DenseOrder(enum.Enum):
+    """Flax and Keras number layers as they are created, and nested calls create the outer one first."""
+
+    AS_NAMED = enum.auto()
+    OUTER_FIRST = enum.auto()
+    EITHER = enum.auto()  # both are square
+
+
+def dense_order(structure: Structure, arrays: list[Stored]) -> DenseOrder:
+    for name, item in structure.parameters.items():
+        if item.name.numbered and name.endswith("linear1.weight") and len(shape := arrays[item.at].shape) == 2:
+            query = structure.parameters.get(name.replace("linear1", "self_attn.w_q"))
+            if shape[0] == shape[1]:
+                return DenseOrder.EITHER
+            if query and shape[1:] == arrays[query.at].shape[:1]:  # kernels are [in, out], and this one's out is E
+                return DenseOrder.OUTER_FIRST
+    return DenseOrder.AS_NAMED
 
 
 def arrange(structure: Structure, arrays: list[Stored], settings: Settings) -> dict[str, Parameter]:

@@ -37,6 +37,8 @@ def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -
     except CaseError as problem:  # labels must not change a verdict
         tokens, note = [], f"{note} {problem}"
     length = case.masks["self_attn"].keys
+    while tokens and not tokens[-1].strip() and len(tokens) not in (length, case.dims.batch * length):
+        tokens.pop()  # blank lines at the end, unless they are needed as tokens
     if len(tokens) == case.dims.batch * length:
         tokens = tokens[sample * length :][:length]
     elif tokens and len(tokens) != length:

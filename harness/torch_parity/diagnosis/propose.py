@@ -4,7 +4,9 @@ import json
 import os
 import re
 
-from ..cases.folders import Folder, read_folder
+from .. import atomic
+from ..cases.contents import read_folder
+from ..cases.folders import Folder
 from ..cases.names import Unknown, place, suggest
 from ..cases.settings import stated_value
 from ..cases.toml_file import FILE_NAME, toml_line
@@ -44,9 +46,9 @@ def write_proposal(folder: Folder) -> str:
     with named_failures():
         arrays, stated = read_folder(folder)
         origins = tuple(stored.origin for stored in arrays)
-        _, unknown = place(origins, stated_value(stated, "names", ()), stated_value(stated, "ignore", ()))
+        _, unknown = place(origins, stated_value(stated, "names", ()))
         given = {key: one.value for key, one in stated.items() if one.source == "--set"}
-        names = given.pop("names", ())
+        names, dumps = given.pop("names", ()), given.pop("raw", ())
         lines = [toml_line(key, value) for key, value in given.items()]
         if unknown:
             lines += ["# num_heads = ?", "", *_names_table(unknown)]
@@ -54,12 +56,14 @@ def write_proposal(folder: Folder) -> str:
             lines += _settings(Conventions(arrays, stated))
         if names:
             lines += ["[names]"] * (not unknown) + [toml_line(json.dumps(ours), theirs) for ours, theirs in names]
+        if dumps:
+            lines.append("[raw]")
+            lines += [
+                f'{json.dumps(name)} = {{ shape = {list(shape)}, type = "{type_}" }}' for name, (shape, type_) in dumps
+            ]
     text = "\n".join([CONFIRM, "", *lines, ""])
-    try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise CaseError(f"{path} cannot be written: {error.strerror}.") from None
+    with atomic.writing(path) as file:
+        file.write(text.encode())
     return f"{text}\nWrote {path}. Confirm that it says what you intended, then run `parity check`."
 
 
@@ -103,8 +107,9 @@ def _names_table(unknown: list[Unknown]) -> list[str]:
         else:
             entries.setdefault(exported, None if "{n}" in exported else suggest(item))
     lines = [
-        "# These arrays could not be placed. Correct and uncomment each suggestion, or list the array under `ignore`,",
-        "# above [names]. To have the other settings inferred, move this file to the folder above and run init again.",
+        "# These arrays could not be placed. Correct and uncomment each suggestion. Every weight needs a place;",
+        "# only a debug dump may go under `ignore`, above [names].",
+        "# To have the other settings inferred, move this file to the folder above and run init again.",
         "[names]",
     ]
     return lines + [f"# {toml_line(json.dumps(ours or '?'), exported)}" for exported, ours in entries.items()]

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from ..cases.files import is_array_file
-from ..cases.folders import is_within
 from ..cases.settings import parse_assignments, state
 from ..errors import CaseError
+from ..paths import is_within
 from ..report.text import format_notes
-from .nodes import Checker, Suite
+from .late_exports import LateExportsPlugin
+from .nodes import CaseItem, Checker, Request, Suite
 
 _CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt")
 
@@ -32,7 +33,8 @@ class CasesPlugin:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._roots = [self._absolute(path) for path in config.option.parity or config.getini("parity_dirs")]
-        self._requests: dict[str, list[str]] = {}  # the folders wanted below each root
+        self._wanted: dict[str, list[str]] = {}  # the folders below each root
+        self._requests: list[Request] = []
         try:
             self._checker = Checker(state(parse_assignments(config.option.parity_set), "--parity-set"), config)
             if config.option.parity_html:
@@ -46,7 +48,7 @@ class CasesPlugin:
         return os.path.abspath(self._config.invocation_params.dir / path)
 
     def _request(self, root: str, folder: str) -> None:
-        self._requests.setdefault(root, []).append(folder)
+        self._wanted.setdefault(root, []).append(folder)
 
     def _claim(self, argument: str) -> bool:
         """Note the cases that a command-line argument names. True if it names nothing else."""
@@ -79,7 +81,11 @@ class CasesPlugin:
             config.args = [argument for argument in config.args if not self._claim(argument)]
         if config.option.parity or not paths_given:  # as with testpaths, paths on the command line replace parity_dirs
             for root in self._roots:
-                self._requests.setdefault(root, [root])
+                self._wanted.setdefault(root, [root])
+        ignored = [self._absolute(path) for path in config.getoption("ignore") or ()]
+        self._requests = [Request(root, folders, ignored) for root, folders in self._wanted.items()]
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(LateExportsPlugin(self._requests, self._checker), "parity-late-exports")
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         path = str(collection_path)
@@ -91,12 +97,18 @@ class CasesPlugin:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
+        if isinstance(collector, pytest.Directory):
+            self._checker.conftests.directories.setdefault(str(collector.path), collector)
         if isinstance(collector, pytest.Session) and report.passed:
-            ignored = [self._absolute(path) for path in self._config.getoption("ignore") or ()]
-            for root, folders in self._requests.items():
-                # As with pytest's own arguments, --ignore does not undo a request for that very folder.
-                inside = [path for path in ignored if not any(is_within(folder, path) for folder in folders)]
-                report.result.append(Suite.at(collector, root, folders, inside, self._checker))
+            report.result += [Suite.under(collector, request, self._checker) for request in self._requests]
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CaseItem):  # xdist sends a report's attributes along
+            vars(report).update(parity_path=item.folder.path, parity_entry=item.entry)
+            item.entry = None
         return report
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -106,9 +118,6 @@ class CasesPlugin:
         ]
         for line in format_notes(passes):
             terminalreporter.write_line(f"parity {line}")
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._checker.expect(session.items)
 
 
 def _names_below(folder: str) -> Generator[str, None, None]:

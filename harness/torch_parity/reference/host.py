@@ -12,8 +12,9 @@ from ..cases.case import Case
 
 _lock = threading.RLock()  # the modules are shared, and so are the switches
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = [
-    # oneDNN obeys a host's lower matmul precision, which would widen the noise.
-    (lambda: torch.backends.mkldnn.enabled, lambda on: setattr(torch.backends.mkldnn, "enabled", on), False),
+    # oneDNN obeys a host's lower matmul precision, which would widen the noise. Its public switch raises an error once
+    # a host has called `disable_global_flags`, as the helpers of torch's own tests do.
+    (lambda: torch.backends.mkldnn.enabled, torch._C._set_mkldnn_enabled, False),
     (lambda: torch.is_autocast_enabled("cpu"), lambda on: torch.set_autocast_enabled("cpu", on), False),
     (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp, True),
     (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp, True),

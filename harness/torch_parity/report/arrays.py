@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..cases.folders import is_within
+from .. import atomic
 from ..cases.precision import Array
 from ..errors import CaseError
+from ..paths import is_within
 
 
 def _nested(array: Array, depth: int = 1) -> str:
@@ -29,16 +30,12 @@ def save(outputs: Mapping[str, Array], destination: str, case: str) -> str:
     for path in files:
         if os.path.lexists(path):
             raise CaseError(f"{path} exists, and is never overwritten. Choose another --out.")
-    try:
-        for path, arrays in files.items():
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            with open(path, "xb") as file:
-                if suffix == ".npz":
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
-                else:
-                    np.save(file, next(iter(arrays.values())))
-    except OSError as error:
-        raise CaseError(f"{destination} cannot be written: {error.strerror}.") from None
+    for path, arrays in files.items():
+        with atomic.writing(path) as file:
+            if suffix == ".npz":
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+            else:
+                np.save(file, next(iter(arrays.values())))
     inside = is_within(os.path.abspath(destination), os.path.abspath(case))
     warning = " It lies in the case's folder, where a check would take it for your code's output." if inside else ""
     return f"Saved {', '.join(name for arrays in files.values() for name in arrays)} in {destination}.{warning}"

@@ -1,9 +1,11 @@
 """The HTML report: one file that needs no network."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import atomic
 from ..cases.toml_file import toml_line
 from ..errors import CaseError
 from ..results import Result
@@ -29,11 +31,16 @@ _ORDER = ("fail", "error", "inconclusive", "pass")
 
 def check_destination(path: str) -> None:
     """Only an earlier report is ever replaced."""
+    head = b""
     try:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with open(path, "a+b") as file:
-            file.seek(0)
-            head = file.read(500)
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                head = file.read(500)
+        elif os.path.exists(path):
+            raise CaseError(f"The report cannot be written to {path}: it is not a regular file.")
+        folder = os.path.dirname(os.path.realpath(path))
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # so that a long run does not fail at its very end
     except OSError as error:
         raise CaseError(f"The report cannot be written to {path}: {error.strerror}.") from None
     if head and MARKER not in head:
@@ -85,4 +92,5 @@ def write_page(path: str, entries: list[dict[str, Any]]) -> None:
         statuses=[status for status in _ORDER if any(entry["status"] == status for entry in entries)],
         most_pictured=MOST_PICTURED,
     )
-    Path(path).write_text(page, encoding="utf-8")
+    with atomic.writing(path) as file:
+        file.write(page.encode())

@@ -61,6 +61,7 @@ _NOT_FOR_SWEEPS = {
     "embed_dim": "It is num_heads times head_dim: set those.",
     "seed": "Use --seed.",
     "include": "A sweep makes its own arrays.",
+    "raw": "Have the program write .npy files, or add [raw] to the parity.toml that it is given.",
     "names": "Have the program write canonical names, or add [names] to the parity.toml that it is given.",
 }
 _ALWAYS_STATED = ("batch_first", "is_causal", "norm_first", "activation", "layer_norm_eps")

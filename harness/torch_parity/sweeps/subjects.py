@@ -120,6 +120,11 @@ Subject = Command | Call
 def make_subject(subject: Any, timeout: float, self_export: bool) -> Subject:
     if callable(subject):
         return Call(subject, self_export)
+    if not hasattr(os, "killpg"):
+        raise CaseError(
+            "A sweep of a command needs a POSIX system, to end the command with its children. On Windows, use WSL, or "
+            "sweep a Python function that runs your program."
+        )
     if not 0 < timeout <= threading.TIMEOUT_MAX:
         raise CaseError(f"The timeout must be a positive number of seconds, not {timeout}.")
     words = [subject] if isinstance(subject, str | os.PathLike) else list(subject)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from .. import atomic
 from ..errors import CaseError
 from ..progress import track
 from ..results import SweepFailure, SweepResult
@@ -87,19 +88,20 @@ def _judged(attempts: Iterator[Attempt], counts: Counter[str]) -> Iterator[Attem
 
 def _keep(folder: str, save: str, name: str) -> str:
     """Copy a case to a name that is not taken yet."""
-    for number in itertools.count(1):
-        path = os.path.join(save, name if number == 1 else f"{name}-{number}")
-        try:
-            os.makedirs(path)
-            for file in os.scandir(folder):
-                if file.is_file():
-                    shutil.copyfile(file, os.path.join(path, file.name))
-            return path
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise CaseError(f"The sweep failed, but its case cannot be saved in {save}: {error.strerror}.") from None
-    raise AssertionError("unreachable")
+    draft = atomic.draft_path(os.path.join(save, name))
+    try:
+        os.makedirs(draft)
+        for file in os.scandir(folder):
+            if file.is_file():
+                shutil.copyfile(file, os.path.join(draft, file.name))
+        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+        path = next(path for path in (os.path.join(save, one) for one in names) if not os.path.lexists(path))
+        os.rename(draft, path)
+    except OSError as error:
+        raise CaseError(f"The sweep failed, but its case cannot be saved in {save}: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return path
 
 
 def _replay(subject: Subject, smallest: Attempt, path: str) -> list[str]:

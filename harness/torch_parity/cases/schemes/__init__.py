@@ -26,6 +26,8 @@ class Name(NamedTuple):
     buffer: bool = False  # saved with the model, but no parameter
     stack: str = ""  # "encoder." or "decoder."
     layer: int | None = None
+    setting: str = ""  # the one that this array, a single number, states
+    numbered: bool = False  # named by the order of its creation, which need not be the order of its use
 
 
 @functools.cache
@@ -57,14 +59,18 @@ def _parts() -> dict[str, Name]:
                 exact[theirs] = Name(ours, title, in_out, kind)
                 continue
             for leaf, our_leaf in leaves.items():
-                combined[f"{theirs}.{leaf}"] = Name(f"{ours}.{our_leaf}", title, in_out or leaf in in_out_leaves, kind)
+                name = Name(f"{ours}.{our_leaf}", title, in_out or leaf in in_out_leaves, kind)
+                combined[f"{theirs}.{leaf}"] = name._replace(numbered=theirs in scheme.get("either_order", ()))
+        exact |= {theirs: Name(theirs, title, setting=key) for theirs, key in scheme.get("settings", {}).items()}
         exact |= {buffer: Name(buffer, title, buffer=True) for buffer in scheme.get("buffers", ())}
     return combined | exact
 
 
 @functools.cache
 def _full_name() -> re.Pattern[str]:
-    wrappers, layers = ("|".join(map(re.escape, _every(key))) for key in ("wrappers", "layers"))
+    wrappers, layers = (
+        "|".join(map(re.escape, sorted(_every(key), key=len, reverse=True))) for key in ("wrappers", "layers")
+    )
     return re.compile(rf"((?:(?:{wrappers})\.)*(encoder\.|decoder\.)?(?:(?:{layers})([0-9]{{1,6}})\.)?)(.*)", re.DOTALL)
 
 
@@ -84,6 +90,18 @@ def translate(name: str) -> Name | None:
     _, stack, layer, rest = _split(name)
     part = _parts().get(rest)
     return part and part._replace(stack=stack, layer=None if layer is None else int(layer))
+
+
+def exchanged(name: Name) -> Name:
+    """The other linear layer of the feed-forward network, if the name does not say which of the two it is."""
+    module, _, leaf = name.part.partition(".")
+    return name._replace(part=f"{'linear1' if module == 'linear2' else 'linear2'}.{leaf}") if name.numbered else name
+
+
+def without_owners(name: str) -> str:
+    """A Keras path starts with the names of the layers that hold the weight, which users choose freely."""
+    match = re.search(rf"(?<![^.])({'|'.join(_every('counted'))})(_[0-9]+)?\.", name)
+    return name[match.start() :] if match else name
 
 
 def similar_names(name: str) -> list[str]:

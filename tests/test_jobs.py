@@ -1,23 +1,24 @@
-"""From 200 cases on, helper processes check ahead. No result may depend on them."""
+"""`parity check` may use several processes. No result may depend on them."""
 
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from helpers import PARITY, case, drawn
 
-HELPERS_DIE = """
-import os, torch_parity.ahead as ahead
+JOBS_DIE = """
+import os, torch_parity.jobs as jobs
 os.sched_getaffinity = lambda _: {0, 1, 2}
-def check(folder, options, check=ahead.check_folder):
-    if options.only_small and folder.path.endswith("050"):
+def check(folder, options, check=jobs.check_folder):
+    if folder.path.endswith("050"):
         open("died", "w").close()
         os._exit(1)
     return check(folder, options)
-ahead.check_folder = check
+jobs.check_folder = check
 from torch_parity.cli import run
 run()
 """
@@ -36,7 +37,7 @@ def suite(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("command", [PARITY, [sys.executable, "-c", HELPERS_DIE]], ids=["alive", "dying"])
+@pytest.mark.parametrize("command", [PARITY, [sys.executable, "-c", JOBS_DIE]], ids=["alive", "dying"])
 def test_the_command_gives_the_results_of_one_process(suite, parity, tmp_path, command):
     done = subprocess.run([*command, "check", suite, "--json"], capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (2, b"")
@@ -44,9 +45,9 @@ def test_the_command_gives_the_results_of_one_process(suite, parity, tmp_path, c
     assert (tmp_path / "died").exists() == (command != PARITY)
 
 
-def test_pytest_with_a_skipped_case_and_a_report(suite, pytester):
-    pytester.makeconftest("def pytest_collection_modifyitems(items): items[3].add_marker('skip')")
-    result = pytester.runpytest_subprocess(f"--parity={suite}", "--parity-html=r.html")
-    result.assert_outcomes(passed=300, failed=2, skipped=1)
-    result.stdout.fnmatch_lines(["FAILED *::077x*", "FAILED *::133x*"])
-    assert "data:image/png" in (pytester.path / "r.html").read_text()
+def test_stated_jobs_with_a_report(suite, parity):
+    cases = [suite / name for name in ("000", "077x", "133x", "200x")]
+    done = parity("check", *cases, "--json", "--jobs=2", "--html=r.html")
+    assert done.json == parity("check", *cases, "--json", "--jobs=1").json
+    assert "data:image/png" in Path("r.html").read_text()
+    assert "1 or more" in parity("check", suite, "--jobs=0").err

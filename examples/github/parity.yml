@@ -1,4 +1,5 @@
-# Builds a native library, checks what it exports, sweeps it, and keeps the results. Copy it, and change the paths.
+# Builds a native library, checks what it exports, sweeps it, and keeps the results. Copy it to .github/workflows, add
+# torch-parity as a submodule in third_party/torch-parity, and put in the names of your own two programs.
 name: parity
 
 on: [push, pull_request]
@@ -11,22 +12,24 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+        with:
+          submodules: true
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Install
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install ".[report]" pytest-xdist
+          pip install "./third_party/torch-parity[report]" pytest-xdist
       - name: Build and export
         run: |
-          cmake -S examples/cpp -B build/cpp
-          cmake --build build/cpp --parallel
-          build/cpp/export_fixtures build/fixtures
+          cmake -S . -B build
+          cmake --build build --parallel
+          build/export_fixtures build/fixtures
       - name: Check
         run: pytest --parity=build/fixtures build/fixtures -n auto --junitxml=results/junit.xml --parity-html=results/report.html
       - name: Sweep
-        run: parity sweep --kind decoder_layer --save results/failures -- build/cpp/subject
+        run: parity sweep --kind decoder_layer --save results/failures -- build/subject
       - name: Keep the results
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
