@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from torch_parity.cases.precision import round_to
+from torch_parity.formats.precision import round_to
+from torch_parity.models.transformer.values import Example, make_arrays
 from torch_parity.sweeps.drawing import draws
 from torch_parity.sweeps.space import make_space
-from torch_parity.sweeps.values import Example, make_arrays
 
 PRECISIONS = ("float32", "float16", "bfloat16")
 INPUTS = ("q", "k", "v", "x", "src", "tgt", "mem")

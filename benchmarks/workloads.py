@@ -6,9 +6,9 @@ import torch
 import models
 import plain_torch
 import torch_parity
-from torch_parity.cases.stored import to_numpy
+from torch_parity.formats.stored import to_numpy
+from torch_parity.models.transformer.values import Example, make_arrays
 from torch_parity.sweeps.space import make_space
-from torch_parity.sweeps.values import Example, make_arrays
 
 SMALL = {"batch": range(1, 5), "query_len": range(3, 13), "key_len": range(3, 13), "head_dim": range(2, 7)}
 SMALL |= {"dim_feedforward": range(8, 40), "num_layers": [2], "vocab_size": [50]}

@@ -10,11 +10,11 @@ import torch
 
 import plain_torch
 import torch_parity
-from torch_parity.cases.build import build_case
-from torch_parity.cases.settings import state
-from torch_parity.cases.stored import from_memory, to_numpy
+from torch_parity.formats.stored import from_memory, to_numpy
+from torch_parity.models.build import build_case
+from torch_parity.models.transformer.values import Example, make_arrays
+from torch_parity.settings.keys import state
 from torch_parity.sweeps.space import make_space
-from torch_parity.sweeps.values import Example, make_arrays
 
 ROOT = Path(__file__).parent.parent
 PARITY = [sys.executable, "-m", "torch_parity"]

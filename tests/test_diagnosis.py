@@ -9,8 +9,8 @@ from helpers import case, causes, drawn, random
 from torch_parity.diagnosis import search
 from torch_parity.diagnosis.causes import CAUSES
 from torch_parity.diagnosis.probe import Probe, try_changes
-from torch_parity.reference.tensors import Tensors
-from torch_parity.sweeps.values import Example
+from torch_parity.models.tensors import Tensors
+from torch_parity.models.transformer.values import Example
 
 
 def from_cpp(command, kind="mha", **fixed):

@@ -7,8 +7,8 @@ import pytest
 
 import torch_parity
 from helpers import ROOT, run
-from torch_parity.cases.settings import PARSERS
 from torch_parity.diagnosis.causes import CAUSES
+from torch_parity.settings.keys import PARSERS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

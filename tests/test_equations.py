@@ -8,12 +8,13 @@ import torch
 import plain_torch
 from helpers import drawn
 from torch_parity import strategies
-from torch_parity.cases import masks
-from torch_parity.cases.build import build_case
-from torch_parity.cases.settings import state
-from torch_parity.cases.stored import from_memory
-from torch_parity.reference import forward, modules
-from torch_parity.reference.tensors import Tensors
+from torch_parity.formats.stored import from_memory
+from torch_parity.models import evaluate as forward
+from torch_parity.models.build import build_case
+from torch_parity.models.tensors import Tensors
+from torch_parity.models.transformer import torch_modules as modules
+from torch_parity.numerics import masks
+from torch_parity.settings.keys import state
 
 KINDS = ["mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer"]
 FEATURES = ["bias", "batch_first", "is_causal", "norm_first", "activation", "attn_mask", "key_padding_mask"]

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import careless
 from helpers import case, causes, drawn, filled, random
-from torch_parity.cases.precision import round_to
+from torch_parity.formats.precision import round_to
 
 
 def assert_told_apart(right, wrong):

@@ -11,7 +11,7 @@ import pytest
 from helpers import PARITY, case, drawn
 
 JOBS_DIE = """
-import os, torch_parity.jobs as jobs
+import os, torch_parity.cli.jobs as jobs
 os.sched_getaffinity = lambda _: {0, 1, 2}
 def check(folder, options, check=jobs.check_folder):
     if folder.path.endswith("050"):

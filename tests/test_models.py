@@ -7,7 +7,7 @@ import transformers
 
 import torch_parity
 from helpers import causes
-from torch_parity.cases.stored import to_numpy
+from torch_parity.formats.stored import to_numpy
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 MODELS = {

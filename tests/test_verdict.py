@@ -11,7 +11,7 @@ import gradients
 import regimes
 import variants
 from helpers import Made, built, case, causes, drawn, random
-from torch_parity.cases.precision import round_to
+from torch_parity.formats.precision import round_to
 from torch_parity.verdict import rounding
 from torch_parity.verdict.expectation import Expectation
 

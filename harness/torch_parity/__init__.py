@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import assert_parity, check, check_all, reference_outputs, sweep
     from .errors import CaseError, Unsupported
-    from .results import Result, SweepResult
+    from .results.cases import Result, SweepResult
 
 __all__ = [
     "CaseError",

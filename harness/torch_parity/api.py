@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .cases.build import build_case
-from .cases.folders import Folder, find_cases
-from .cases.names import is_ignored
-from .cases.precision import Array
-from .cases.settings import Stated, state, stated_value
-from .cases.stored import Stored, from_memory
 from .checking import Options, check_arrays, check_folder, load_case, named_failures
 from .errors import CaseError, Unsupported
-from .results import Result, SweepResult
+from .folders.find import Folder, find_cases
+from .formats.precision import Array
+from .formats.stored import Stored, from_memory
+from .models.build import build_case
+from .naming.names import is_ignored
+from .results.cases import Result, SweepResult
+from .settings.keys import Stated, state, stated_value
 
 if TYPE_CHECKING:
     from .sweeps.subjects import Function
@@ -85,7 +85,9 @@ def compute_reference(source: Source, stated: Stated) -> dict[str, Array]:
             case = build_case(_in_memory(source, stated), stated, every_output=True)
         else:
             case = load_case(only_case(source, stated), every_output=True)
-        from .reference import forward, host, tensors
+        from .models import evaluate as forward
+        from .models import tensors
+        from .verdict import host
 
         with host.isolated(case):
             exact = forward.exact(case, tensors.Tensors(case.weights))

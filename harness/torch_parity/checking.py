@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cases import raw
-from .cases.build import build_case
-from .cases.case import Case
-from .cases.contents import read_folder
-from .cases.folders import Folder, unlisted_dumps
-from .cases.settings import Stated
-from .cases.stored import Stored
 from .errors import CaseError, MissingArray
-from .results import Result
+from .folders.contents import read_folder
+from .folders.find import Folder, unlisted_dumps
+from .formats import raw
+from .formats.stored import Stored
+from .models.build import build_case
+from .models.model import Case
+from .results.cases import Result
+from .settings.keys import Stated
 
 AMBIGUOUS_ORDER = (
     "the order of the two dense layers is ambiguous, so the one with the {} number was taken for linear1; "

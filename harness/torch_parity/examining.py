@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .cases import coverage
-from .cases.case import Case
-from .cases.parts import split_at_hidden_states
-from .cases.settings import KIND_DEFAULTS, Settings
 from .diagnosis.diagnose import diagnose, explanations
 from .diagnosis.subtle import find_subtle_fault
+from .models import coverage
+from .models.evaluate import oracle_name
+from .models.model import Case
+from .models.transformer.parts import split_at_hidden_states
 from .progress import track
-from .reference.forward import oracle_name
-from .reference.host import isolated
-from .results import Diagnosis, OutputResult, Result, worst
+from .results.cases import Diagnosis, OutputResult, Result, worst
+from .settings.keys import KIND_DEFAULTS, Settings
 from .verdict.expectation import Expectation
+from .verdict.host import isolated
 from .verdict.judge import Comparison, judge, summarize, uses_allclose
 
 if TYPE_CHECKING:

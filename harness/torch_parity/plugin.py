@@ -17,6 +17,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "parity: a case that is checked against torch.nn")
     by_id = any("::" in arg and (config.invocation_params.dir / arg.partition("::")[0]).is_dir() for arg in config.args)
     if config.option.parity or config.getini("parity_dirs") or config.option.parity_html or by_id:
-        from .pytest_cases.collection import CasesPlugin
+        from .pytest_plugin.collection import CasesPlugin
 
         config.pluginmanager.register(CasesPlugin(config), "parity-cases")

@@ -5,9 +5,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from .models.transformer.values import Example, make_arrays
 from .sweeps.drawing import SEEDS, choices
 from .sweeps.space import make_space
-from .sweeps.values import Example, make_arrays
 
 __all__ = ["Example", "examples", "shapes"]
 

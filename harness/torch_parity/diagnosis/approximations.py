@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.precision import Array
-from ..reference import steps
-from ..reference.run import Patch, Step
+from ..formats.precision import Array
+from ..numerics import steps
+from ..numerics.run import Patch, Step
 from .causes.entry import has_layers, norm_names
 from .probe import Probe
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..cases.case import Case
-from ..cases.precision import Array, round_to
+from ..formats.precision import Array, round_to
+from ..models.model import Case
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge, uses_allclose
 from ..verdict.scale import token_rms

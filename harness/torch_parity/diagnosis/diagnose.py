@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..cases.case import Case
-from ..cases.parts import first_tokens
-from ..results import Diagnosis, Explanation
+from ..models.model import Case
+from ..models.transformer.parts import first_tokens
+from ..results.cases import Diagnosis, Explanation
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge
 from .arithmetic import looser_arithmetic

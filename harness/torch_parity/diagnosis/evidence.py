@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..cases.case import Case, Output
-from ..cases.files import read_text
-from ..cases.precision import Array
 from ..errors import CaseError
-from ..reference import forward
-from ..reference.tensors import Tensors
-from ..results import AttentionMaps, Evidence
+from ..formats.files import read_text
+from ..formats.precision import Array
+from ..models import evaluate as forward
+from ..models.model import Case, Output
+from ..models.tensors import Tensors
+from ..results.cases import AttentionMaps, Evidence
 from ..verdict.judge import Comparison
 from .pattern import axis_names
 

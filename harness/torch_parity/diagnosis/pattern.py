@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from ..cases.case import Case, Output
-from ..cases.precision import Array
+from ..formats.precision import Array
+from ..models.model import Case, Output
 from ..verdict.judge import MAX_Z, RMS_Z, Comparison
 
 MOST_RANGES = 6

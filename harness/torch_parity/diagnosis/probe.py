@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.case import Case
-from ..cases.precision import Array
-from ..reference import forward, steps
-from ..reference.run import Patch, Step
-from ..reference.tensors import Tensors
+from ..formats.precision import Array
+from ..models import evaluate as forward
+from ..models.model import Case
+from ..models.tensors import Tensors
+from ..numerics import steps
+from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation, working_type
 from ..verdict.judge import MAX_Z, allclose_tolerance, difference, judge, uses_allclose
 from .causes.entry import Cause, Variant

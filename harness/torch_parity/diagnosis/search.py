@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..cases.case import Case
-from ..cases.precision import FORMATS
+from ..formats.precision import FORMATS
+from ..models.model import Case
+from ..numerics import steps
 from ..progress import track
-from ..reference import steps
 from .causes import CAUSES
 from .causes.entry import Cause, Variant, norm_names, sublayers
 from .causes.masks import BLIND_ROW_HABITS

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..cases.precision import FORMATS, Array
-from ..reference import steps
-from ..reference.run import Patch, Step
-from ..reference.tensors import Tensors
+from ..formats.precision import FORMATS, Array
+from ..models.tensors import Tensors
+from ..numerics import steps
+from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, rms_of_compared, uses_allclose
 from .causes import CAUSES

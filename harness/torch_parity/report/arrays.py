@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from .. import atomic
-from ..cases.precision import Array
 from ..errors import CaseError
+from ..formats.precision import Array
 from ..paths import is_within
 
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ..results import Audit, Result, SweepResult
+from ..results.cases import Audit, Result, SweepResult
 
 
 def _finite(number: float) -> float | None:

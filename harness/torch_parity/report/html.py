@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import atomic
-from ..cases.toml_file import toml_line
 from ..errors import CaseError
-from ..results import Result
+from ..results.cases import Result
+from ..settings.toml_file import toml_line
 from . import text
 
 if TYPE_CHECKING:

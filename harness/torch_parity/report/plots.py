@@ -14,8 +14,8 @@ from matplotlib.colors import LogNorm, Normalize, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..cases.precision import Array
-from ..results import AttentionMaps, Evidence, Result
+from ..formats.precision import Array
+from ..results.cases import AttentionMaps, Evidence, Result
 from .text import printable
 
 MOST_CELLS = 400  # along one axis of a map

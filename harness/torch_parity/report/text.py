@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-from ..cases.toml_file import toml_line
-from ..results import Audit, OutputResult, Result, Status, SweepResult
+from ..results.cases import Audit, OutputResult, Result, Status, SweepResult
+from ..settings.toml_file import toml_line
 
 MOST_OUTPUTS = 8
 _COLOURS: dict[Status, int] = {"pass": 32, "fail": 31, "inconclusive": 33, "error": 35}

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cases.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
-from ..cases.files import read_arrays
-from ..cases.folders import Folder, lone_folder
-from ..cases.settings import override, state
 from ..checking import Options, check_folder
 from ..errors import CaseError, Unsupported
-from ..results import Result
+from ..folders.find import Folder, lone_folder
+from ..formats.files import read_arrays
+from ..models.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
+from ..models.transformer.values import Example, make_arrays
+from ..results.cases import Result
+from ..settings.keys import override, state
 from .space import Choice, Space
 from .subjects import Subject
-from .values import Example, make_arrays
 
 
 class Attempt(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..checking import Options, check_folder
 from ..report.text import describe_case
-from ..results import Result
+from ..results.cases import Result
 from .attempt import Attempt, case_folder
 from .space import SHAPE
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..cases.settings import (
+from ..errors import CaseError, did_you_mean
+from ..naming.structure import DECODERS, SINGLE_LAYERS
+from ..settings.keys import (
     ACTIVATIONS,
     KIND_DEFAULTS,
     LANGUAGE_MODELS,
@@ -15,8 +17,6 @@ from ..cases.settings import (
     Settings,
     state,
 )
-from ..cases.structure import DECODERS, SINGLE_LAYERS
-from ..errors import CaseError, did_you_mean
 
 Choice = dict[str, Any]  # one value for each key of `Space.options`
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from ..cases.precision import Array
-from ..cases.stored import from_memory
 from ..errors import CaseError, Unsupported
-from .values import Example
+from ..formats.precision import Array
+from ..formats.stored import from_memory
+from ..models.transformer.values import Example
 
 Function = Callable[[dict[str, Array], dict[str, Any]], Any]
 UNSUPPORTED_EXIT = 77

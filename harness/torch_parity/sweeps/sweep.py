@@ -14,7 +14,7 @@ from dataclasses import replace
 from .. import atomic
 from ..errors import CaseError
 from ..progress import track
-from ..results import SweepFailure, SweepResult
+from ..results.cases import SweepFailure, SweepResult
 from .attempt import Attempt, attempt
 from .drawing import draws
 from .explain import explained

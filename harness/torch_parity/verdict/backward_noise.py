@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..reference import steps
-from ..reference.run import Patch, Step
+from ..numerics import steps
+from ..numerics.run import Patch, Step
 from .drift import Drift
 from .rounding import Error, Rounding, combined
 

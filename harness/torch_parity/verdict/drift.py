@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.precision import numpy_type
+from ..formats.precision import numpy_type
 
 # One sum can be exact by luck, as a sum of ones is, while the user's sum of the same terms, scaled otherwise, is not.
 # So the terms are summed at several scales, spread over one power of two.

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..cases.case import Case, Output
-from ..cases.precision import FORMATS, Array
-from ..reference import forward
-from ..reference.run import Patch
-from ..reference.tensors import Tensors
+from ..formats.precision import FORMATS, Array
+from ..models import evaluate as forward
+from ..models.model import Case, Output
+from ..models.tensors import Tensors
+from ..numerics.run import Patch
 from .backward_noise import BackwardNoise
 from .noise import ForwardNoise
 from .rounding import Rounding

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cases.case import Case, Output
-from ..cases.precision import Array
 from ..errors import CaseError
-from ..results import OutputResult, Status
+from ..formats.precision import Array
+from ..models.model import Case, Output
+from ..results.cases import OutputResult, Status
 from .expectation import STAGES, Expectation, Level
 from .scale import outlier_limit, token_rms
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cases.masks import HIDING_BIAS
-from ..cases.precision import round_to
-from ..cases.settings import Settings
-from ..reference import steps
-from ..reference.run import Patch, Step
+from ..formats.precision import round_to
+from ..numerics import steps
+from ..numerics.masks import HIDING_BIAS
+from ..numerics.run import Patch, Step
+from ..settings.keys import Settings
 from .rounding import Error, Rounding, combined
 
 LOWEST_SCORE = -1e30  # stands for -inf, which cannot be moved

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..cases.precision import FORMATS
-from ..cases.settings import Settings
+from ..formats.precision import FORMATS
+from ..settings.keys import Settings
 from .drift import Drift, DriftLog, measure_drift
 
 SEED = 20_270_102

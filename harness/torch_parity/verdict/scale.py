@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..cases.precision import Array
+from ..formats.precision import Array
 
 # Normal values almost never exceed this many times their median size: that is 5.4 standard deviations.
 OUTLIER = 8

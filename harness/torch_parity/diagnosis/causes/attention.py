@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...cases.case import Case
-from ...cases.masks import Mask
-from ...reference import equations, steps
-from ...reference.equations import Context
-from ...reference.run import Run, Step
+from ...models.model import Case
+from ...numerics import equations, steps
+from ...numerics.equations import Context
+from ...numerics.masks import Mask
+from ...numerics.run import Run, Step
 from . import needs
 from .entry import Cause, Fit, Variant, both, renaming, replacing, setting, wrapping
 

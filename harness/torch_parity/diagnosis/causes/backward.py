@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...cases.case import Case
-from ...reference import steps
-from ...reference.run import Step
+from ...models.model import Case
+from ...numerics import steps
+from ...numerics.run import Step
 from . import needs
 from .entry import Cause, Variant, both, by_sublayer, has_layers, wrapping
 

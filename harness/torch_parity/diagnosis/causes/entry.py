@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ...cases.case import Case
-from ...reference import steps
-from ...reference.run import Patch, Step
+from ...models.model import Case
+from ...numerics import steps
+from ...numerics.run import Patch, Step
 
 
 @dataclass(frozen=True, eq=False)

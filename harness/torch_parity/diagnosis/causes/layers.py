@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from ...cases.case import Case
-from ...reference import equations, steps
-from ...reference.run import Run, Step
+from ...models.model import Case
+from ...numerics import equations, steps
+from ...numerics.run import Run, Step
 from . import needs
 from .entry import (
     Cause,

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...cases.case import Case
-from ...cases.masks import HIDING_BIAS, Mask, hidden
-from ...cases.precision import Array
-from ...reference import equations, steps
-from ...reference.run import Patch, Run, Step
+from ...formats.precision import Array
+from ...models.model import Case
+from ...numerics import equations, steps
+from ...numerics.masks import HIDING_BIAS, Mask, hidden
+from ...numerics.run import Patch, Run, Step
 from . import needs
 from .entry import Cause, Variant, both, has_layers, replacing, wrapping
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...cases.case import Case
-from ...cases.masks import hidden
-from ...cases.precision import Array
+from ...formats.precision import Array
+from ...models.model import Case
+from ...numerics.masks import hidden
 from .entry import Need
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...cases.case import Case
-from ...reference import steps
-from ...reference.run import Step
+from ...models.model import Case
+from ...numerics import steps
+from ...numerics.run import Step
 from . import needs
 from .entry import Cause, Variant, dropping, has_layers, wrapping
 

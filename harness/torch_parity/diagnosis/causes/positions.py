@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...cases.case import Case
-from ...reference import steps
+from ...models.model import Case
+from ...numerics import steps
 from . import needs
 from .entry import Cause, Fit, Variant, setting, wrapping
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cases.case import Case
-from ...cases.precision import FORMATS
-from ...reference import steps
-from ...reference.run import Step
+from ...formats.precision import FORMATS
+from ...models.model import Case
+from ...numerics import steps
+from ...numerics.run import Step
 from .entry import Cause, Variant, has_layers, wrapping
 
 

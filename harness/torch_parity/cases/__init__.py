@@ -1,1 +1,0 @@
-"""From folders or arrays to a `Case` in one canonical form. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Finds case folders, and reads what they hold."""

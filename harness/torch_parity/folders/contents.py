@@ -1,0 +1,67 @@
+"""Reads what a case's folder holds and includes: its arrays, and any model's `config.json`."""
+
+import os
+
+from ..errors import CaseError
+from ..formats import raw
+from ..formats.files import is_array_file, read_arrays
+from ..formats.stored import Stored
+from ..models import config_json
+from ..paths import relative
+from ..settings.keys import Stated, override, stated_value
+from .find import Folder, array_files, dumps_with_known_names, place_arrays, unlisted_dumps
+
+
+def read_folder(folder: Folder) -> tuple[list[Stored], Stated]:
+    """A folder's arrays, its own and those it includes, and its settings with those of any `config.json`."""
+    if folder.error:
+        raise CaseError(folder.error)
+    stated, paths = folder.stated, array_files(folder)
+    ignore, layouts = stated_value(stated, "ignore", ()), dict(stated_value(stated, "raw", ()))
+    configs = _configs(folder.path, folder.files)
+    included = _included_files(stated, layouts)
+    for path in included:
+        paths.setdefault(relative(path, folder.path), path)
+    for other in dict.fromkeys(map(os.path.dirname, included)):
+        configs += _configs(other, os.listdir(other or os.curdir))
+    if configs and config_json.FILE_NAME not in map(str.lower, ignore):
+        stated = override(config_json.read_configs(configs), stated)
+
+    if layouts and os.path.dirname(stated["raw"].source) == folder.path.rstrip(os.sep):
+        _check_all_exist(stated, folder, set(map(os.path.basename, paths.values())))
+    arrays = read_arrays(paths, ignore, layouts)
+    if named := dumps_with_known_names(folder):
+        # A dump beside an array of the same name is only what that array was converted from.
+        held = {(item.name, item.gradient) for item in place_arrays([one.origin for one in arrays], stated)}
+        if missed := [item for item in named if (item.name, item.gradient) not in held]:
+            raise CaseError(f"{missed[0].origin} is not read. {raw.advice(unlisted_dumps(folder))}")
+    return arrays, stated
+
+
+def _configs(folder: str, names: tuple[str, ...] | list[str]) -> list[str]:
+    return [os.path.join(folder, name) for name in sorted(names) if name.lower() == config_json.FILE_NAME]
+
+
+def _check_all_exist(stated: Stated, folder: Folder, present: set[str]) -> None:
+    """A folder above may list the dumps of many cases, but a case's own list is what its export should have left."""
+    for name, _ in stated["raw"].value:
+        if name not in present and name not in folder.inherited_dumps:
+            raise CaseError(f"{stated['raw'].source} lists {name} under [raw], but there is no such file.")
+
+
+def _included_files(stated: Stated, layouts: dict[str, raw.Layout]) -> list[str]:
+    def is_read(name: str) -> bool:
+        return is_array_file(name) or name in layouts
+
+    files = []
+    for path in stated_value(stated, "include", ()):
+        if os.path.isdir(path):
+            files += [os.path.join(path, name) for name in sorted(os.listdir(path)) if is_read(name)]
+        elif os.path.isfile(path) and is_read(os.path.basename(path)):
+            files.append(path)
+        else:
+            raise CaseError(
+                f"{stated['include'].source} includes {path!r}, which is neither an array file nor a folder. "
+                "Paths start at the folder of that file, and use /."
+            )
+    return files

@@ -1,0 +1,1 @@
+"""What a case is compared with: one `Model` for each kind."""

@@ -1,0 +1,39 @@
+"""What a check of a case leaves unchecked, in the words of its result."""
+
+from .model import Case
+
+ROWS_LEFT_OUT = "some rows were left out, because they are padded or see no key"
+LAST_TOKEN_ONLY = "only the last token was compared"
+LAST_TOKENS_ONLY = "only the last tokens were compared"
+
+
+def notes(case: Case) -> tuple[str, ...]:
+    """What a user should know about a pass. Cases with the same note share its text, so a summary can count them."""
+    found = []
+    if case.rows.left_out.any():
+        found.append(ROWS_LEFT_OUT)
+    if first_row := min((output.first_row for output in case.outputs if output.is_final), default=0):
+        found.append(LAST_TOKEN_ONLY if first_row == case.dims.queries - 1 else LAST_TOKENS_ONLY)
+    if "precision" not in case.stated and case.settings.precision != "float32":
+        found.append(f"the precision, {case.settings.precision}, was inferred from the arrays' types")
+    return tuple(found)
+
+
+def gaps(case: Case) -> tuple[str, ...]:
+    """Why the case cannot pass even if all of its outputs do, each with the remedy."""
+    found = []
+    if samples := case.rows.lost_samples:
+        where = f"sample {samples[0]}" if case.dims.batched else "the sequence"
+        found.append(
+            f"Nothing of {where} can be compared: one of its queries sees no key, so it has no single right answer, "
+            "and later layers spread that to every other row. Let each query see a key, such as its own, or hide that "
+            "token from the other queries too."
+        )
+    last_state = f"hidden_states.{len(case.stack.layers)}"
+    reaches_end = any(output.is_final or output.is_gradient or output.name == last_state for output in case.outputs)
+    if not reaches_end and not case.settings.partial_outputs:
+        found.append(
+            f"The outputs stop at {case.outputs[-1].name}, so the steps after it are not checked. Did the export "
+            'finish? Export "y" too or, if you mean to stop there, set partial_outputs = true.'
+        )
+    return tuple(found)

@@ -1,0 +1,36 @@
+"""A case's weights as tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..formats.precision import Array
+from .weights import TABLES, Weights
+
+_NUMPY_TYPES = {torch.float64: np.float64, torch.float32: np.float32}
+
+
+def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
+    """Shares the memory of an array that has the type already. No step writes to its arguments."""
+    flags = array.flags
+    return torch.from_numpy(array.astype(_NUMPY_TYPES[dtype], copy=not (flags.writeable and flags.aligned)))
+
+
+class Tensors:
+    """Keeps tensors for the next run while they fit in `budget` bytes; a large model is read again layer by layer."""
+
+    def __init__(self, weights: Weights, budget: int = 2**24) -> None:
+        self._weights, self._budget = weights, budget
+        self._kept: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def get(self, name: str, dtype: torch.dtype) -> Tensor | None:
+        if name not in self._weights.parameters:
+            return None
+        if name in TABLES and self._weights.parameters[name].stored.type != "float64":
+            dtype = torch.float32  # exact, and half the size; whoever uses rows of a table widens those
+        if (tensor := self._kept.get((name, dtype))) is None:
+            tensor = to_tensor(self._weights.read(name), dtype)
+            if tensor.nbytes <= self._budget:
+                self._budget -= tensor.nbytes
+                self._kept[name, dtype] = tensor
+        return tensor

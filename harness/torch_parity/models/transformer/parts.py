@@ -1,0 +1,78 @@
+"""Smaller cases cut from a case: the layers between two exported hidden states, and the first tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...formats.precision import FORMATS, Array
+from ...naming.structure import Stack
+from ..model import Case, Output
+
+
+def _place(output: Output) -> int | None:
+    """How many layers lie before an output that belongs to a layer."""
+    family, _, number = output.name.partition(".")
+    return int(number) + (family == "attentions") if family in ("hidden_states", "attentions") else None
+
+
+def split_at_hidden_states(case: Case) -> list[Case]:
+    """Each run of layers fed with the user's own input to it, in order; then the final outputs, end to end."""
+    by_layer = [(place, output) for output in case.outputs if (place := _place(output)) is not None]
+    if not by_layer:
+        return [case]
+    layers = case.stack.layers
+    feeds = {
+        place: values
+        for place, output in by_layer
+        if output.role == "tokens" and place < len(layers) and (values := _usable(case, output)) is not None
+    }
+    groups: dict[int | None, list[tuple[int, Output]]] = {}
+    for place, output in by_layer:
+        groups.setdefault(max((start for start in feeds if start < place), default=None), []).append((place, output))
+
+    parts = []
+    for start, group in groups.items():
+        stop = max(place for place, _ in group)
+        stack = Stack(layers[start:stop], case.stack.norm if stop == len(layers) else "")
+        part = replace(case, stack=stack, outputs=tuple(output for _, output in group), upstream=None)
+        if start is not None:
+            main, *others = case.inputs
+            inputs = {"x" if main == "input_ids" else main: feeds[start]} | {name: case.inputs[name] for name in others}
+            part = replace(part, inputs=inputs, adds_positions=False)
+        parts.append(part)
+    final = tuple(output for output in case.outputs if _place(output) is None)
+    return [*parts, replace(case, outputs=final)] if final else parts
+
+
+def _usable(case: Case, output: Output) -> Array | None:
+    """A hidden state as the next layer's input, if it is whole, finite, and stored as exactly as it was computed."""
+    if output.values is None or output.stored is None or output.first_row:
+        return None
+    if FORMATS[output.stored.type].roundoff > FORMATS[case.settings.precision].roundoff:
+        return None
+    values = output.values.astype(np.float64)
+    values[case.rows.left_out] = 0  # whatever those hold must not reach the others
+    return values if np.isfinite(values).all() else None
+
+
+def first_tokens(case: Case, count: int) -> Case:
+    """Only for a causal model that attends to itself, in which later tokens cannot change earlier ones."""
+    main = next(iter(case.inputs))
+    masks = {**case.masks, "self_attn": case.masks["self_attn"].corner(count, count)}
+    if "cross_attn" in masks:
+        masks["cross_attn"] = masks["cross_attn"].corner(count, case.dims.keys)
+    outputs = tuple(
+        output._replace(values=output.values[:, :count])
+        for output in case.outputs
+        if output.role == "tokens" and output.values is not None
+    )
+    return replace(
+        case,
+        dims=case.dims._replace(queries=count, keys=masks.get("cross_attn", masks["self_attn"]).keys),
+        inputs={**case.inputs, main: case.inputs[main][:, :count]},
+        masks=masks,
+        positions=None if case.positions is None else case.positions[:, :count],
+        rows=case.rows.first(count),
+        outputs=outputs,
+        upstream=None,
+    )

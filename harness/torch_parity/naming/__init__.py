@@ -1,0 +1,1 @@
+"""What each exported array is, by its name."""

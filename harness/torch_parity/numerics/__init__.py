@@ -1,0 +1,1 @@
+"""The equations, as steps that noise and faults can wrap."""

@@ -1,0 +1,134 @@
+"""Attention and the Transformer layer, written out. `run(step, ...)` is `step(...)`, unless something wraps it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from . import steps
+from .masks import Mask, blocks
+from .recompute import recomputed
+from .run import Run
+
+
+class Context(NamedTuple):
+    """What an attention needs besides its inputs."""
+
+    mask: Mask
+    positions: Tensor | None = None  # of the keys, [B or 1, S]
+    layer_number: int = 0
+    keep: list[Tensor] | None = None  # receives the probabilities, [B, H, L, S]
+
+
+def project(run: Run, name: str, x: Tensor) -> Tensor:
+    return run(steps.linear, x, run.required(f"{name}.weight"), run.weight(f"{name}.bias"))
+
+
+def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    settings = run.settings
+    q = run(steps.split_heads, project(run, "w_q", run(steps.fork, query, "queries")), settings.num_heads)
+    k = project(run, "w_k", run(steps.fork, key, "keys"))
+    v = project(run, "w_v", run(steps.fork, value, "values"))
+    head_dim = q.shape[-1]
+    kv_heads = k.shape[-1] // head_dim
+    k, v = run(steps.split_heads, k, kv_heads), run(steps.split_heads, v, kv_heads)
+
+    if settings.rope_base and context.positions is not None:
+        per_position = run(steps.frequencies, settings, head_dim)
+        at_keys = at_queries = context.positions
+        if q.shape[-2] != k.shape[-2]:
+            at_queries = at_keys[:, :1] + context.mask.offset + torch.arange(q.shape[-2], device="cpu")
+        q = run(steps.rotate, q, run(steps.angles, at_queries, per_position), settings.rope_pairing)
+        k = run(steps.rotate, k, run(steps.angles, at_keys, per_position), settings.rope_pairing)
+    if (bias_k := run.weight("bias_k")) is not None:
+        k, v = _append(k, bias_k), _append(v, run.required("bias_v"))
+    if settings.add_zero_attn:
+        k, v = functional.pad(k, (0, 0, 0, 1)), functional.pad(v, (0, 0, 0, 1))
+    k, v = run(steps.share_heads, k, settings.num_heads), run(steps.share_heads, v, settings.num_heads)
+
+    scale = score_scale(run, head_dim, context)
+    ranges = list(blocks(q.shape[-2], k.numel() // head_dim))
+    kept: list[Tensor] | None = None if context.keep is None else []
+
+    def attend(start: int, stop: int) -> Tensor:
+        block = functools.partial(_attend_block, run, context.mask, start, scale, kept)
+        rows = q[..., start:stop, :]
+        return recomputed(block, rows, k, v) if len(ranges) > 1 and kept is None else block(rows, k, v)
+
+    mixed = attend(*ranges[0])
+    if len(ranges) > 1:  # filled in place: small results between large temporaries would fragment the heap
+        mixed = functional.pad(mixed, (0, 0, 0, q.shape[-2] - mixed.shape[-2]))
+        for start, stop in ranges[1:]:
+            mixed[..., start:stop, :] = attend(start, stop)
+    if context.keep is not None and kept:
+        context.keep.append(torch.cat(kept, -2))
+    return project(run, "w_o", run(steps.merge_heads, mixed))
+
+
+def score_scale(run: Run, head_dim: int, context: Context) -> float:
+    settings = run.settings
+    scale = 1 / math.sqrt(head_dim) if settings.scale is None else settings.scale
+    return scale / (context.layer_number + 1) if settings.scale_by_layer else scale
+
+
+def _append(x: Tensor, row: Tensor) -> Tensor:
+    """One more key or value for every sample."""
+    return torch.cat([x, row.reshape(x.shape[-3], 1, -1).expand(*x.shape[:-2], 1, -1)], -2)
+
+
+def _attend_block(
+    run: Run, mask: Mask, start: int, scale: float, kept: list[Tensor] | None, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    bias = run(steps.mask_bias, mask, start, start + q.shape[-2], q.dtype)
+    if bias is not None:  # appended keys are never hidden
+        bias = run(steps.open_blind_rows, functional.pad(bias, (0, k.shape[-2] - mask.keys)))
+    probabilities = run(weigh, run, run(steps.score, q, k, scale), bias)
+    if kept is not None:
+        kept.append(probabilities)
+    return run(steps.mix, probabilities, v)
+
+
+def weigh(run: Run, scores: Tensor, bias: Tensor | None) -> Tensor:
+    return run(steps.softmax, run(steps.add_mask, scores, bias))
+
+
+def norm(run: Run, x: Tensor) -> Tensor:
+    settings = run.settings
+    centred = x - run(steps.mean, x) if settings.norm_type == "layer" else x
+    normed = run(steps.normalize, centred, run(steps.variance, centred, x), settings.layer_norm_eps)
+    return run(steps.affine, normed, run.weight("weight"), run.weight("bias"))
+
+
+def feed_forward(run: Run, x: Tensor) -> Tensor:
+    hidden = project(run, "linear1", x)
+    if run.settings.kind == "llama":
+        hidden = run(steps.multiply, run(steps.activate, project(run, "gate", x), run.settings.activation), hidden)
+    else:
+        hidden = run(steps.activate, hidden, run.settings.activation)
+    return project(run, "linear2", hidden)
+
+
+def sublayer(run: Run, x: Tensor, branch: Callable[[Tensor], Tensor], normed: Callable[[Tensor], Tensor]) -> Tensor:
+    skip, x = run(steps.fork, x, "skip connection"), run(steps.fork, x, "branch")
+    if run.settings.norm_first:
+        return run(steps.residual, skip, branch(normed(x)))
+    return normed(run(steps.residual, skip, branch(x)))
+
+
+def layer(run: Run, x: Tensor, own: Context, memory: tuple[Tensor, Context] | None) -> Tensor:
+    """An encoder layer or, with a memory, a decoder layer."""
+    self_attn, cross_attn = run.at("self_attn."), run.at("cross_attn.")
+    branches: dict[str, Callable[[Tensor], Tensor]] = {
+        "self_attn.": lambda h: self_attn(attention, self_attn, h, h, h, own)
+    }
+    if memory is not None:
+        branches["cross_attn."] = lambda h: cross_attn(attention, cross_attn, h, memory[0], memory[0], memory[1])
+    branches["feed_forward."] = lambda h: feed_forward(run, h)
+    for number, (name, branch) in enumerate(branches.items(), 1):
+        here = run.at(name)
+        x = here(sublayer, here, x, branch, functools.partial(norm, run.at(f"norm{number}.")))
+    return x

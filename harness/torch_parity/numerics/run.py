@@ -1,0 +1,58 @@
+"""One run of the equations, with some of their steps wrapped."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+
+from torch import Tensor
+
+from ..settings.keys import Settings
+from . import steps
+
+Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
+Step = Callable[..., Any]
+
+
+class Patch(NamedTuple):
+    """`wrap(step, *arguments)` is called in place of `step(*arguments)`, at sites that contain all of `sites`."""
+
+    step: Step
+    wrap: Step
+    sites: tuple[str, ...] = ()
+
+
+class Run(NamedTuple):
+    case_settings: Settings
+    lookup: Callable[[str], Tensor | None]
+    patches: dict[Step, list[Patch]]  # later ones wrap earlier ones
+    site: str = ""  # such as "layers.3.self_attn."
+
+    def __call__(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        wrapped: Callable[..., T] = step
+        for patch in self.patches.get(step, ()):
+            if not patch.sites or all(site in self.site for site in patch.sites):
+                wrapped = functools.partial(patch.wrap, wrapped)
+        return wrapped(*arguments)
+
+    def at(self, name: str) -> "Run":
+        return Run(self.case_settings, self.lookup, self.patches, self.site + name)
+
+    @property
+    def settings(self) -> Settings:
+        return self(steps.configure, self.case_settings)
+
+    def weight(self, name: str) -> Tensor | None:
+        return self(steps.parameter, self.lookup, self.site + name)
+
+    def required(self, name: str) -> Tensor:
+        weight = self.weight(name)
+        assert weight is not None, "a case is not built without its weights"
+        return weight
+
+
+def by_step(patches: Iterable[Patch]) -> dict[Step, list[Patch]]:
+    grouped: dict[Step, list[Patch]] = {}
+    for patch in patches:
+        grouped.setdefault(patch.step, []).append(patch)
+    return grouped

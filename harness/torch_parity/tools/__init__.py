@@ -1,0 +1,1 @@
+"""`parity audit`, `parity init` and `parity reference`."""

@@ -1,0 +1,100 @@
+"""Mutation testing for a suite: for each known fault, would some case have failed?"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from ..checking import load_case, named_failures
+from ..diagnosis.causes import CAUSES
+from ..diagnosis.causes.entry import Cause, Need, Variant
+from ..diagnosis.probe import KEPT_BYTES, try_changes
+from ..errors import CaseError
+from ..folders.find import Folder
+from ..formats.precision import round_to
+from ..models.model import Case
+from ..models.tensors import Tensors
+from ..models.transformer.parts import split_at_hidden_states
+from ..progress import track
+from ..report.text import times
+from ..results.cases import Audit, BlindSpot, CauseCoverage, Result
+from ..verdict.expectation import Expectation
+from ..verdict.host import isolated
+from ..verdict.judge import judge
+
+
+@dataclass
+class _Tally:
+    """What the cases so far say about one cause."""
+
+    caught: dict[str, str] = field(default_factory=dict)  # fault: the first case that fails on it
+    missed: dict[str, tuple[float, str]] = field(default_factory=dict)  # fault: its highest score, and the precision
+    met: set[Need] = field(default_factory=set)
+
+
+def audit_folders(folders: Iterable[Folder]) -> Audit:
+    tallies: dict[Cause, _Tally] = {}
+    count, skipped = 0, []
+    for folder in track(folders, "auditing"):
+        try:
+            with named_failures():
+                _audit_case(load_case(folder), folder.path, tallies)
+            count += 1
+        except CaseError as error:
+            skipped.append(Result(folder.path, "error", str(error)))
+    return Audit(tuple(_coverage(cause, tallies[cause]) for cause in CAUSES if cause in tallies), count, tuple(skipped))
+
+
+def _audit_case(case: Case, path: str, tallies: dict[Cause, _Tally]) -> None:
+    open_faults = []
+    for cause in CAUSES:
+        if cause.applies(case):
+            tally = tallies.setdefault(cause, _Tally())
+            tally.met.update(need for need in cause.needs if need not in tally.met and need.met(case))
+            named = [(one.audited_as or one.what, one) for one in cause.variants(case) if one.audited_as is not None]
+            open_faults += [(tally, name, variant) for name, variant in named if name not in tally.caught]
+    with isolated(case):
+        for part in split_at_hidden_states(case) if open_faults else ():
+            tensors = Tensors(case.weights, KEPT_BYTES)
+            expectation = Expectation(part, tensors=tensors)
+            for tally, name, variant in track(open_faults, "planting faults"):
+                if name in tally.caught or (score := _score(expectation, tensors, variant)) is None:
+                    continue
+                if score > 1:
+                    tally.caught[name] = path
+                else:
+                    tally.missed[name] = max(tally.missed.get(name, (0, "")), (score, case.settings.precision))
+
+
+def _score(expectation: Expectation, tensors: Tensors, variant: Variant) -> float | None:
+    """The verdict's score for an implementation with this fault, or 0 if the fault changes nothing here."""
+    outputs = try_changes(expectation.case, tensors, variant.patches, torch.float64)
+    if outputs is None:
+        return None
+    if any(outputs[name].shape != exact.shape for name, exact in expectation.exact.items()):
+        return math.inf
+    if all(abs(outputs[name] - exact).max() <= 1e-13 * abs(exact).max() for name, exact in expectation.exact.items()):
+        return 0
+    exported = {name: round_to(values, expectation.case.settings.precision) for name, values in outputs.items()}
+    return max(comparison.score for comparison in judge(expectation, exported))
+
+
+def _coverage(cause: Cause, tally: _Tally) -> CauseCoverage:
+    missed = {name: found for name, found in tally.missed.items() if name not in tally.caught}
+    if not missed and not tally.caught:
+        missed = {f"the implementation {cause.description}": (0, "")}
+    unmet = next((need for need in cause.needs if need not in tally.met), None)
+    spots = []
+    for name, (score, precision) in missed.items():
+        if unmet:
+            reason, remedy = unmet.reason, unmet.remedy
+        elif score:
+            reason = f"it hides in {precision} rounding noise, at {times(score)} of what would fail"
+            remedy = "use weights near 1/sqrt(fan-in), and inputs and biases near 1"
+            remedy += ", or add a float32 case" * (precision not in ("float32", "float64"))
+        else:
+            reason = "it changes no output of these cases"
+            remedy = "use random values everywhere, and make batch, lengths, head count and head size all differ"
+        spots.append(BlindSpot(name, reason, remedy))
+    return CauseCoverage(cause.id, tuple(dict.fromkeys(tally.caught.values())), tuple(spots))

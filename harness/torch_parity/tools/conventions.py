@@ -1,0 +1,107 @@
+"""Finds settings under which a case passes, with the search that diagnoses failures."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..diagnosis.diagnose import prepare_search
+from ..diagnosis.subtle import find_subtle_fault
+from ..errors import CaseError
+from ..formats.stored import Stored
+from ..models.build import build_case
+from ..models.model import Case
+from ..progress import track
+from ..settings.keys import Stated, override, state
+from ..verdict.expectation import Expectation
+from ..verdict.host import isolated
+from ..verdict.judge import difference, judge
+
+MOST_HEADS = 128
+MOST_STEPS = 6
+STARTS = 3
+Guess = dict[str, Any]
+# Settings without which a case may not be readable at all.
+_READINGS: dict[str, list[Any]] = {
+    "batch_first": [False],
+    "mask_true": ["ignore", "attend"],
+    "weight_layout": ["in_out", "out_in"],
+}
+
+
+class Conventions:
+    def __init__(self, arrays: list[Stored], stated: Stated) -> None:
+        self._arrays, self._stated = arrays, stated
+
+    def case(self, guess: Guess) -> Case:
+        return build_case(self._arrays, override(self._stated, state(guess, "parity init")))
+
+    def _readable(self, guesses: Iterator[Guess]) -> Iterator[tuple[Guess, Case]]:
+        for guess in guesses:
+            try:
+                yield guess, self.case(guess)
+            except CaseError:
+                continue
+
+    def _head_counts(self) -> list[Guess]:
+        return [{}] if "num_heads" in self._stated else [{}, *({"num_heads": n} for n in range(1, MOST_HEADS + 1))]
+
+    def starts(self) -> list[Guess]:
+        """Guesses under which the case can be read at all, the nearest output first. Raises if there is none."""
+        choices = [
+            [{}, *({key: value} for value in values if key not in self._stated)] for key, values in _READINGS.items()
+        ]
+        for parts in sorted(itertools.product(*choices), key=lambda parts: sum(map(len, parts))):
+            base = {key: value for part in parts for key, value in part.items()}
+            found = list(self._readable(base | heads for heads in self._head_counts()))
+            if found and "num_heads" not in found[0][0]:
+                return [base]
+            if found:
+                distances = [self._distance(case) for _, case in track(found, "trying head counts")]
+                return [found[index][0] for index in np.argsort(distances, kind="stable")[:STARTS]]
+        self.case({} if "num_heads" in self._stated else {"num_heads": 1})
+        raise AssertionError("a case that could not be read has been read")
+
+    def _distance(self, case: Case) -> float:
+        with isolated(case):
+            exact = Expectation(case).exact
+        return sum(
+            math.inf if out.values is None else float(np.abs(difference(case, out, out.values, exact[out.name])).mean())
+            for out in case.outputs
+        )
+
+    def passes(self, case: Case) -> bool:
+        with isolated(case):
+            return all(comparison.status == "pass" for comparison in judge(Expectation(case)))
+
+    def improve(self, guess: Guess) -> Guess | None:
+        """Add the settings that explain the failure or, failing that, the one that comes nearest, until it passes."""
+        for _ in range(MOST_STEPS):
+            if (readable := next(self._readable(iter([guess])), None)) is None:
+                return None
+            with isolated(case := readable[1]):
+                expectation = Expectation(case)
+                comparisons = judge(expectation)
+                if subtle := find_subtle_fault(expectation, comparisons):
+                    if not (settings := subtle.trials[0].faults[0][1].settings):
+                        return None
+                    guess = guess | dict(settings)
+                    continue
+                if all(comparison.status == "pass" for comparison in comparisons):
+                    return guess
+                if (search := prepare_search(expectation, comparisons, settings_only=True)) is None:
+                    return None
+                nearer = [
+                    trial for trial in search.run() or search.singles if trial.distance < search.probe.distance * 0.98
+                ]
+            if not nearer:
+                return None
+            best = min(nearer, key=lambda trial: float(f"{trial.distance:.2g}"))
+            guess = guess | {key: value for _, variant in best.faults for key, value in variant.settings.items()}
+        return None
+
+    def matching_head_counts(self, guess: Guess) -> list[int]:
+        guesses = (guess | heads for heads in self._head_counts() if heads)
+        return [other["num_heads"] for other, case in self._readable(guesses) if self.passes(case)]

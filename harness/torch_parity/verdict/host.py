@@ -1,0 +1,39 @@
+"""Shields a computation from the torch settings of the program that calls it, and leaves them as they were."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..models.model import Case
+
+_lock = threading.RLock()  # the modules are shared, and so are the switches
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = [
+    # oneDNN obeys a host's lower matmul precision, which would widen the noise. Its public switch raises an error once
+    # a host has called `disable_global_flags`, as the helpers of torch's own tests do.
+    (lambda: torch.backends.mkldnn.enabled, torch._C._set_mkldnn_enabled, False),
+    (lambda: torch.is_autocast_enabled("cpu"), lambda on: torch.set_autocast_enabled("cpu", on), False),
+    (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp, True),
+    (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp, True),
+    (torch.is_anomaly_enabled, lambda on: torch.set_anomaly_enabled(on, torch.is_anomaly_check_nan_enabled()), False),
+]
+_ONE_THREAD = (torch.get_num_threads, torch.set_num_threads, 1)
+
+
+@contextlib.contextmanager
+def isolated(case: Case) -> Iterator[None]:
+    """A small case runs on one thread, which is faster than waking the others."""
+    with _lock, np.errstate(all="ignore"), torch.inference_mode(not case.wants_gradients):
+        changed = []
+        try:
+            for get, set_, wanted in [*_SWITCHES, _ONE_THREAD] if case.is_small else _SWITCHES:
+                if (before := get()) != wanted:
+                    changed.append((set_, before))
+                    set_(wanted)
+            yield
+        finally:
+            for set_, before in changed:
+                set_(before)
