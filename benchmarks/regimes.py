@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from torch_parity.formats.precision import round_to
-from torch_parity.models.transformer.values import Example, make_arrays
 from torch_parity.sweeps.drawing import draws
+from torch_parity.sweeps.example import Example, make_arrays
 from torch_parity.sweeps.space import make_space
 
 PRECISIONS = ("float32", "float16", "bfloat16")

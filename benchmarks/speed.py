@@ -63,7 +63,7 @@ def measure(folder, commands, status=0, rounds=1):
     return [[statistics.median(column) for column in zip(*runs, strict=True)] for runs in found]
 
 
-def doors(folder):
+def interfaces(folder):
     api = f"import sys, torch_parity; sys.exit(not all(torch_parity.check_all({folder.name!r})))"
     return {
         "pytest": [*OURS, f"--parity={folder.name}"],
@@ -83,10 +83,10 @@ def targets(root):
     works += [("GPT-2, 48 tokens", gpt2, [*PYTHON, HERE / "baselines" / "gpt2.py", gpt2])]
     print("| Work | By hand | pytest | Command | Python |\n|---|---|---|---|---|")
     for (title, folder, baseline), rounds in zip(works, (7, 3, 5), strict=True):
-        (base, memory), *ours = measure(folder, [baseline, *doors(folder).values()], rounds=rounds)
+        (base, memory), *ours = measure(folder, [baseline, *interfaces(folder).values()], rounds=rounds)
         row(title, f"{base:.2f} s, {memory:.0f} MiB", *(f"{s:.2f} s ({s / base:.2f}), {m:.0f} MiB" for s, m in ours))
     folder = cases(root, "long", "long_layer", 8192)
-    found = measure(folder, list(doors(folder).values()))
+    found = measure(folder, list(interfaces(folder).values()))
     row("One layer, L=S=8,192, causal and padded", "", *(f"{s:.2f} s, {m:.0f} MiB" for s, m in found))
 
 
@@ -97,7 +97,7 @@ def features(root):
 
     def checks(title, size, status=0, **options):
         folder = cases(root, title, "loose", size, **options)
-        return folder, doors(folder), status
+        return folder, interfaces(folder), status
 
     def report(size):
         folder, lines, status = checks("failures", size, 1, faults=FAULTS)
@@ -130,11 +130,13 @@ def features(root):
     works["examples of a failing sweep"] = lambda n: sweep(n, "tile-edge", 1), 100
     print("| Work | Count | pytest | Command | Python |\n|---|---|---|---|---|")
     for title, (work, usual) in works.items():
-        seconds = {door: [] for door in ("pytest", "command", "Python")}
+        seconds = {interface: [] for interface in ("pytest", "command", "Python")}
         for size in usual, 10 * usual:
             folder, lines, status = work(size)
-            for door, (taken, _) in zip(lines, measure(folder, list(lines.values()), status, rounds=3), strict=True):
-                seconds[door].append(f"{taken:.1f}")
+            for interface, (taken, _) in zip(
+                lines, measure(folder, list(lines.values()), status, rounds=3), strict=True
+            ):
+                seconds[interface].append(f"{taken:.1f}")
         row(title, f"{usual} / {10 * usual:,}", *(" / ".join(both) for both in seconds.values()))
 
 

@@ -10,7 +10,7 @@ from torch_parity.diagnosis import search
 from torch_parity.diagnosis.causes import CAUSES
 from torch_parity.diagnosis.probe import Probe, try_changes
 from torch_parity.models.tensors import Tensors
-from torch_parity.models.transformer.values import Example
+from torch_parity.sweeps.example import Example
 
 
 def from_cpp(command, kind="mha", **fixed):

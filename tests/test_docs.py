@@ -8,7 +8,7 @@ import pytest
 import torch_parity
 from helpers import ROOT, run
 from torch_parity.diagnosis.causes import CAUSES
-from torch_parity.settings.keys import PARSERS
+from torch_parity.settings.keys import KEYS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -28,7 +28,7 @@ def test_the_causes_page_lists_the_entries():
 
 def test_every_setting_is_documented():
     text = page("docs/reference.md") + page("docs/sweeps.md")
-    assert [key for key in PARSERS if not re.search(rf"`(\[|--)?{key}[`\] ]|\[{key}\]", text)] == []
+    assert [key for key in KEYS if not re.search(rf"`(\[|--)?{key}[`\] ]|\[{key}\]", text)] == []
 
 
 def test_the_readme_shows_the_real_adapter():

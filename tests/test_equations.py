@@ -9,12 +9,12 @@ import plain_torch
 from helpers import drawn
 from torch_parity import strategies
 from torch_parity.formats.stored import from_memory
-from torch_parity.models import evaluate as forward
+from torch_parity.models import evaluate
 from torch_parity.models.build import build_case
 from torch_parity.models.tensors import Tensors
 from torch_parity.models.transformer import torch_modules as modules
 from torch_parity.numerics import masks
-from torch_parity.settings.keys import state
+from torch_parity.settings.stated import state
 
 KINDS = ["mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer"]
 FEATURES = ["bias", "batch_first", "is_causal", "norm_first", "activation", "attn_mask", "key_padding_mask"]
@@ -24,9 +24,9 @@ SIZES = {"query_len": range(1, 20), "key_len": range(1, 20), "head_dim": range(1
 def assert_both_agree_with_torch(arrays, settings):
     expected = {name: t.numpy() for name, t in plain_torch.outputs(arrays, settings, torch.float64).items()}
     case = build_case(list(from_memory(arrays | expected)), state(settings, "the test"))
-    assert case.torch_has_module
+    assert case.torch_oracle
     assert {output.name for output in case.outputs} == set(expected)
-    for compute in forward.exact, forward.by_equations:
+    for compute in evaluate.exact, evaluate.by_equations:
         found = compute(case, Tensors(case.weights))
         for output in case.outputs:
             np.testing.assert_allclose(found[output.name], output.values, rtol=1e-8, atol=1e-9, err_msg=output.name)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from helpers import ROOT, run
-from torch_parity.folders.contents import read_folder
 from torch_parity.folders.find import find_cases
+from torch_parity.models.build import read_folder
 
 
 @pytest.fixture(scope="module")

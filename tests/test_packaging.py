@@ -25,7 +25,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     assert "torch_parity/include/parity.h" in names
 
 
-def test_both_doors_work_from_the_installed_wheel(wheel, tmp_path):
+def test_the_command_and_pytest_work_from_the_installed_wheel(wheel, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     parity = tmp_path / "site" / "bin" / "parity"

@@ -17,7 +17,7 @@ import torch_parity
 import variants
 from helpers import PARITY, case, run
 from torch_parity import strategies
-from torch_parity.models.transformer.values import make_arrays
+from torch_parity.sweeps.example import make_arrays
 
 FEATURES = ["is_causal", "norm_first", "activation", "attn_mask", "key_padding_mask", "bias"]
 SMALLEST = {"batch": 0, "query_len": 1, "key_len": 1, "num_heads": 1, "head_dim": 1}

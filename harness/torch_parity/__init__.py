@@ -5,10 +5,19 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_parity, check, check_all, reference_outputs, sweep
+    from .api import assert_parity, check, check_all, reference_outputs
     from .errors import CaseError, Unsupported
-    from .results.cases import Result, SweepResult
+    from .results.cases import Result
+    from .results.sweeps import SweepResult
+    from .sweeps.api import sweep
 
+_MODULES = {
+    **dict.fromkeys(["assert_parity", "check", "check_all", "reference_outputs"], ".api"),
+    **dict.fromkeys(["CaseError", "Unsupported"], ".errors"),
+    "Result": ".results.cases",
+    "SweepResult": ".results.sweeps",
+    "sweep": ".sweeps.api",
+}
 __all__ = [
     "CaseError",
     "Result",
@@ -30,6 +39,6 @@ def include_dir() -> str:
 
 def __getattr__(name: str) -> Any:
     # pytest imports this package in every run, so nothing is imported before it is used.
-    if name in __all__:
-        return getattr(importlib.import_module(".api", __name__), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

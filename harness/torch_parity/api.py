@@ -1,25 +1,19 @@
 """The functions that Python programs call."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from .checking import Options, check_arrays, check_folder, load_case, named_failures
-from .errors import CaseError, Unsupported
-from .folders.find import Folder, find_cases
+from .checking import check_arrays, check_folder
+from .errors import CaseError
+from .folders.find import find_cases, not_ignored, only_case
 from .formats.precision import Array
 from .formats.stored import Stored, from_memory
-from .models.build import build_case
-from .naming.names import is_ignored
-from .results.cases import Result, SweepResult
-from .settings.keys import Stated, state, stated_value
-
-if TYPE_CHECKING:
-    from .sweeps.subjects import Function
-
-__all__ = ["CaseError", "Result", "SweepResult", "Unsupported"]
+from .models.build import build_case, load_case
+from .options import Options
+from .results.cases import Result
+from .settings.stated import Stated, state
+from .tools.reference import exact_outputs
 
 Path = str | os.PathLike[str]
 Source = Path | Mapping[str, Any]
@@ -30,15 +24,7 @@ def _stated(settings: Mapping[str, Any]) -> Stated:
 
 
 def _in_memory(arrays: Mapping[str, Any], stated: Stated) -> list[Stored]:
-    ignore = stated_value(stated, "ignore", ())
-    return list(from_memory(arrays, lambda origin: not is_ignored(origin, ignore)))
-
-
-def only_case(path: Path, stated: Stated) -> Folder:
-    first, *others = find_cases([os.fspath(path)], stated)
-    if others and not (first.path == os.fspath(path) and first.files):
-        raise CaseError(f"{path} holds {len(others) + 1} cases. Name one of them, such as {first.path}.")
-    return first
+    return list(from_memory(arrays, not_ignored(stated)))
 
 
 def check(source: Source, *, diagnose: bool = True, **settings: Any) -> Result:
@@ -76,61 +62,7 @@ def reference_outputs(source: Source, **settings: Any) -> dict[str, Array]:
 
     A query that sees no key has no single right answer, and gets NaN.
     """
-    return compute_reference(source, _stated(settings))
-
-
-def compute_reference(source: Source, stated: Stated) -> dict[str, Array]:
-    with named_failures():
-        if isinstance(source, Mapping):
-            case = build_case(_in_memory(source, stated), stated, every_output=True)
-        else:
-            case = load_case(only_case(source, stated), every_output=True)
-        from .models import evaluate as forward
-        from .models import tensors
-        from .verdict import host
-
-        with host.isolated(case):
-            exact = forward.exact(case, tensors.Tensors(case.weights))
-    for output in case.outputs:
-        if not output.is_gradient:
-            exact[output.name] = np.where(output.spread(case.rows.undefined), np.nan, exact[output.name])
-    return {output.name: output.as_exported(exact[output.name]) for output in case.outputs}
-
-
-def sweep(
-    subject: "Sequence[Path] | Path | Function",
-    *,
-    kind: str = "mha",
-    examples: int = 100,
-    seed: int | None = None,
-    vary: Mapping[str, Any] | Sequence[str] = (),
-    gradients: bool = False,
-    self_export: bool = False,
-    timeout: float = 60,
-    save: Path = "parity-failures",
-    diagnose: bool = True,
-    **fixed: Any,
-) -> SweepResult:
-    """Sweep shapes against a command, or a function of (arrays, settings), and raise `AssertionError` unless it passes.
-
-    Further keywords fix a dimension, a feature or a setting. `vary` names features that should vary, or maps keys to
-    the values that they may take: a list, a `range`, or None for all.
-    """
-    __tracebackhide__ = True
-    from .sweeps.space import make_space
-    from .sweeps.subjects import make_subject
-    from .sweeps.sweep import run_sweep
-
-    space = make_space({"kind": kind, "gradients": gradients, **fixed}, vary, "argument")
-    result = run_sweep(
-        make_subject(subject, timeout, self_export),
-        space,
-        examples=examples,
-        seed=seed,
-        save=os.fspath(save),
-        diagnose=diagnose,
-        rerun=lambda seed: f"sweep(..., seed={seed})",
-    )
-    if not result:
-        raise AssertionError(f"\n{result}")
-    return result
+    stated = _stated(settings)
+    if isinstance(source, Mapping):
+        return exact_outputs(lambda: build_case(_in_memory(source, stated), stated, every_output=True))
+    return exact_outputs(lambda: load_case(only_case(os.fspath(source), stated), every_output=True))

@@ -5,8 +5,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from .models.transformer.values import Example, make_arrays
 from .sweeps.drawing import SEEDS, choices
+from .sweeps.example import Example, make_arrays
 from .sweeps.space import make_space
 
 __all__ = ["Example", "examples", "shapes"]

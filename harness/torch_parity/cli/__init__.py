@@ -1,16 +1,18 @@
-"""The `parity` command: its arguments, and how it ends. The work is in `commands.py`."""
+"""The `parity` command: its arguments, and how it ends. The modules beside this one do the work."""
 
 import argparse
 import gc
+import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .. import include_dir
 from ..errors import CaseError
+from ..results.text import printable
 
 INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -76,6 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _load(command: str, owns_process: bool) -> Callable[[argparse.Namespace], int]:
+    """Imports torch, which makes many objects and no garbage. In our own process, the collector is kept off them."""
+    if owns_process:
+        gc.disable()
+    module = importlib.import_module(f".{command if command in ('check', 'sweep') else 'tools'}", __name__)
+    if owns_process:
+        gc.freeze()
+        gc.enable()
+    function: Callable[[argparse.Namespace], int] = getattr(module, command)
+    return function
+
+
 def main(argv: Sequence[str], *, owns_process: bool = False) -> int:
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
@@ -93,18 +107,13 @@ def main(argv: Sequence[str], *, owns_process: bool = False) -> int:
     if not arguments.name:
         parser.error("give a command, such as `parity check PATH`")
     try:
-        from . import commands
-
-        status: int = getattr(commands, arguments.name)(arguments)
+        return _load(arguments.name, owns_process)(arguments)
     except CaseError as error:
-        from ..report.text import printable
-
         print(f"parity: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("parity: interrupted", file=sys.stderr)
         return INTERRUPTED
-    return status
 
 
 def run() -> NoReturn:

@@ -11,8 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import repeat
 
-from ..checking import Options, check_folder
+import torch
+
+from ..checking import check_folder
 from ..folders.find import Folder
+from ..options import Options
 from ..results.cases import Result
 
 CASES_PER_JOB = 100  # with fewer, starting a process costs more than it saves
@@ -50,8 +53,6 @@ def check_in_jobs(
 
 
 def _start_job() -> None:
-    import torch
-
     torch.set_num_threads(1)
     sys.stderr = None  # no progress bars
     for number in signal.SIGINT, signal.SIGTERM:

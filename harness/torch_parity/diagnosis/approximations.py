@@ -15,7 +15,7 @@ from torch import Tensor
 from ..formats.precision import Array
 from ..numerics import steps
 from ..numerics.run import Patch, Step
-from .causes.entry import has_layers, norm_names
+from .causes.entry import norm_names
 from .probe import Probe
 
 NUDGE = 1e-3  # small enough to act linearly, and far above the rounding of a float32 trial
@@ -29,11 +29,11 @@ FEWEST_FREE_VALUES = 16  # with fewer, a fit that good can be chance
 def approximate_function(probe: Probe) -> str | None:
     """The name of the function whose error is what the output shows."""
     case = probe.case
-    if has_layers(case) and _varies_by_token(probe):
+    if case.model.has_layers and _varies_by_token(probe):
         return "the norms' rsqrt"
     if _explains(probe, list(_exp_errors())):
         return "softmax's exp"
-    if has_layers(case) and case.settings.activation != "relu" and _explains(probe, list(_activation_errors())):
+    if case.model.has_layers and case.settings.activation != "relu" and _explains(probe, list(_activation_errors())):
         return "the activation's erf, tanh or exp"
     return None
 

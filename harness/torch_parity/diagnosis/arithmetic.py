@@ -40,9 +40,7 @@ def looser_arithmetic(case: Case, failed: list[Comparison], probe: Probe, *, str
 
     `structured` says that some known fault accounts for a part of the error, which rounding to a type would not allow.
     """
-    if uses_allclose(case) or any(
-        one.output.name == "y" and case.settings.kind == "mha" and inside_heads(case, one) for one in failed
-    ):
+    if uses_allclose(case) or any(inside_heads(case, one) for one in failed):
         return None
     widest = max(failed, key=lambda one: math.prod(one.output.shape)).output
     held = next((name for name in reversed(narrower_types(case)) if _holds_only(name, widest.values)), None)
@@ -116,7 +114,7 @@ def _holds_only(precision: str, values: Array | None) -> bool:
 def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:
     z, error = comparison.z, comparison.error
     assert z is not None and error is not None
-    compared = case.compared(comparison.output)
+    compared = comparison.output.compared
     rows = np.broadcast_to(True if compared is None else compared, z.shape)[..., 0]
     z, error, exact = z[rows], error[rows], exact[rows]
     tokens, channels = z.shape

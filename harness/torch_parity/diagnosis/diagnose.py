@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from ..models.model import Case
-from ..models.transformer.parts import first_tokens
 from ..results.cases import Diagnosis, Explanation
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge
@@ -16,9 +15,10 @@ from .pattern import describe, wrong_along
 from .probe import Probe, Trial
 from .search import Search
 
-LONG_WORK = 10e6  # from here a causal model is diagnosed on its first tokens
-PREFIX_TOKENS = 12
-FEW_VALUES = 4
+LONG_WORK = 10e6  # from about 10 ms a run, the search uses only a part of the case
+PREFIX_TOKENS = 12  # from the first wrong one on: enough to tell faults apart
+WORTH_SHORTENING = 0.7  # the largest share of the queries that such a part may have
+FEW_VALUES = 4  # with fewer finite ones, many faults give the same output
 SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 
 
@@ -30,7 +30,7 @@ def _first_failure(comparisons: list[Comparison]) -> Comparison | None:
 def prepare_search(expectation: Expectation, comparisons: list[Comparison], *, settings_only: bool) -> Search | None:
     if (first := _first_failure(comparisons)) is None:
         return None
-    case = _telling_outputs(expectation.case, first)
+    case = _outputs_to_explain(expectation.case, first)
     probe = Probe(_short(case, first) or (expectation if case is expectation.case else Expectation(case)))
     return Search(probe, case, settings_only)
 
@@ -58,7 +58,7 @@ def _doubt(comparison: Comparison) -> str:
     return "With so few finite values in the output, other faults can give the same one."
 
 
-def _telling_outputs(case: Case, first: Comparison) -> Case:
+def _outputs_to_explain(case: Case, first: Comparison) -> Case:
     """Leave out outputs of the wrong shape, and the costly ones that only repeat an earlier error."""
     outputs = tuple(
         output
@@ -71,16 +71,15 @@ def _telling_outputs(case: Case, first: Comparison) -> Case:
 
 
 def _short(case: Case, first: Comparison) -> Expectation | None:
-    """A prefix of a long causal case that still fails."""
-    mask = case.masks["self_attn"]
-    whole_rows = first.output.role == "tokens" and not any(output.first_row for output in case.outputs)
-    if case.work < LONG_WORK or not mask.causal or mask.queries != mask.keys or "q" in case.inputs or not whole_rows:
+    """A part of a long case that still fails."""
+    if case.work < LONG_WORK or first.output.role != "tokens":
         return None
     assert first.z is not None
-    count = int(np.argmax(wrong_along(first.z, 1) > 1)) + PREFIX_TOKENS
-    if count > mask.queries * 0.7:
+    first_wrong = int(np.argmax(wrong_along(first.z, -2) > 1))
+    short = case.model.shortened(case, first_wrong, PREFIX_TOKENS)
+    if short is None or short.dims.queries > WORTH_SHORTENING * case.dims.queries:
         return None
-    expectation = Expectation(first_tokens(case, count))
+    expectation = Expectation(short)
     return expectation if any(one.status == "fail" for one in judge(expectation)) else None
 
 

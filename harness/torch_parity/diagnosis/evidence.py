@@ -1,18 +1,16 @@
 """Gathers the arrays that a report draws: the error in units of noise, and attention maps."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..errors import CaseError
 from ..formats.files import read_text
 from ..formats.precision import Array
-from ..models import evaluate as forward
-from ..models.model import Case, Output
+from ..models import evaluate
+from ..models.model import Case
+from ..models.outputs import Output
 from ..models.tensors import Tensors
 from ..results.cases import AttentionMaps, Evidence
 from ..verdict.judge import Comparison
-from .pattern import axis_names
 
 MOST_PROBABILITIES = 2**25
 MOST_LAYERS = 12
@@ -24,10 +22,10 @@ def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -
     failed = next((one for one in comparisons if one.status == "fail" and one.z is not None), None)
     title, error, axes, sample = "", None, ("", ""), 0
     if failed and failed.z is not None:
-        compared = case.compared(failed.output)
+        compared = failed.output.compared
         size = np.atleast_2d(np.abs(failed.z) if compared is None else np.where(compared, np.abs(failed.z), np.nan))
         at = np.unravel_index(np.nanargmax(size), size.shape)[:-2]
-        names = ["", *axis_names(case, failed.output)]
+        names = ["", *failed.output.axes]
         places = [f"{name} {index}" for name, index in zip(names[1:-2], at, strict=False) if name]
         title = f"Error of {failed.output.name}" + (f" in {', '.join(places)}, where it is worst" if places else "")
         error, axes, sample = size[at], (names[-2], names[-1]), int(at[0]) if at else 0
@@ -49,28 +47,31 @@ def gather(case: Case, comparisons: list[Comparison], tokens_file: str | None) -
 def _maps(case: Case, sample: int, wrong: set[str]) -> tuple[tuple[AttentionMaps, ...], str]:
     mask = case.masks["self_attn"]
     room = min(MOST_LAYERS, MOST_PROBABILITIES // (case.dims.batch * case.dims.heads * mask.queries * mask.keys))
-    places = {layer.place: f", layer {layer.number}" * (case.weights.layers > 1) for layer in case.stack.layers}
-    places = {0: ""} if case.settings.kind == "mha" else places
-    keys = {f"attentions.{place}": words for place, words in list(places.items())[:room]}
-    note = f"Attention is drawn for {len(keys)} of {len(places)} layers, to bound the size." * (len(keys) < len(places))
-    if not keys:
+    possible = case.model.attention_maps(case)
+    drawn = dict(list(possible.items())[:room])
+    note = ""
+    if len(drawn) < len(possible):
+        note = f"Attention is drawn for {len(drawn)} of {len(possible)} layers, to bound the size."
+    if not drawn:
         return (), note
-    wanted = tuple(Output(key, "attention", (key,), (), np.asarray) for key in keys)
-    computed = forward.exact(replace(case, outputs=wanted), Tensors(case.weights))
+    computed = evaluate.by_equations(case.with_outputs(drawn.values()), Tensors(case.weights))
 
-    def one_sample(values: Array, first_row: int) -> Array:
-        rows = ~case.rows.left_out[sample, first_row:, None]
-        return np.where(rows, values[sample].astype(np.float64), np.nan).reshape(-1, *values.shape[-2:])[:MOST_HEADS]
+    def one_sample(output: Output, values: Array) -> Array:
+        shown = np.where(True if output.compared is None else output.compared, values.astype(np.float64), np.nan)
+        heads: Array = shown[sample].reshape(-1, *values.shape[-2:])[:MOST_HEADS]
+        return heads
 
     maps = []
-    for key, words in keys.items():
-        own = next((output for output in case.outputs if output.keys == (key,) and output.values is not None), None)
-        title = f"Self-attention{words}" if case.layers else "Attention"
-        title += f", sample {sample}" * case.dims.batched
-        title += f", first {MOST_HEADS} heads" * (case.dims.heads > MOST_HEADS)
+    for title, output in drawn.items():
+        exact = computed[output.name]
+        if case.dims.batched:
+            title += f", sample {sample}"
+        if case.dims.heads > MOST_HEADS:
+            title += f", first {MOST_HEADS} heads"
+        own = next((one for one in case.outputs if one.keys == output.keys and one.values is not None), None)
         if own is None or own.values is None:
-            maps.append(AttentionMaps(title, one_sample(computed[key], 0), None))
+            maps.append(AttentionMaps(title, one_sample(output, exact), None))
         else:
-            theirs, yours = (one_sample(values, own.first_row) for values in (own.select(computed), own.values))
+            theirs, yours = one_sample(own, own.select({own.keys[0]: exact})), one_sample(own, own.values)
             maps.append(AttentionMaps(title, theirs, yours, own.averaged, own.name not in wrong))
     return tuple(maps), note

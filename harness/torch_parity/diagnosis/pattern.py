@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 
 from ..formats.precision import Array
-from ..models.model import Case, Output
+from ..models.model import Case
+from ..models.outputs import Output
 from ..verdict.judge import MAX_Z, RMS_Z, Comparison
 
 MOST_RANGES = 6
@@ -24,7 +25,7 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
     if z is None or error is None or output.values is None:
         return _wrong_shape(output)
     values = output.values.astype(np.float64)
-    compared = case.compared(output)
+    compared = output.compared
     if compared is not None and np.isinf(error).any() and np.isfinite(np.where(compared, error, 0)).all():
         return (
             f"{output.name} is not finite in rows that are padded or masked. Their values are not compared, but "
@@ -32,9 +33,7 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
         )
     wrong = np.abs(z) > min(MAX_Z, np.abs(z).max() / 2)
     if wrong.sum() == 1 and z.size > 1:
-        place = ", ".join(
-            f"{name} {i}" for name, i in zip(axis_names(case, output), np.argwhere(wrong)[0], strict=True) if name
-        )
+        place = ", ".join(f"{name} {i}" for name, i in zip(output.axes, np.argwhere(wrong)[0], strict=True) if name)
         where = f"Only one element of {output.name} is wrong{f', at {place}' if place else ''}."
     else:
         where = _where(case, comparison)
@@ -48,18 +47,6 @@ def _wrong_shape(output: Output) -> str:
     if [n for n in found if n != 1] == [n for n in output.shape if n != 1]:
         return f"{output.name} has the wrong number of axes. It has a batch axis exactly if the inputs do."
     return f"{output.name} has the wrong shape."
-
-
-def axis_names(case: Case, output: Output) -> list[str]:
-    """Their names; an empty one for an axis that the user does not have, or has in another form."""
-    sample = "sample" if case.dims.batched else ""
-    if output.role == "attention":
-        return [sample, "query", "key"] if output.averaged else [sample, "head", "query", "key"]
-    if output.role == "weight gradient":
-        return (
-            ["output feature", "input feature"] if output.values is not None and output.values.ndim == 2 else ["entry"]
-        )
-    return [sample, "position", "channel"]
 
 
 def _plural(name: str) -> str:
@@ -78,10 +65,10 @@ def _ranges(name: str, indices: Array) -> str:
 def _where(case: Case, comparison: Comparison) -> str:
     output, z = comparison.output, comparison.z
     assert z is not None
-    compared = case.compared(output)
+    compared = output.compared
     present = np.broadcast_to(True if compared is None else compared, z.shape)
     only, everywhere, mostly = [], [], []
-    for axis, name in enumerate(axis_names(case, output)):
+    for axis, name in enumerate(output.axes):
         if not name or z.shape[axis] == 1:
             continue
         scores, held = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0
@@ -93,7 +80,7 @@ def _where(case: Case, comparison: Comparison) -> str:
         high = scores > 5 * np.median(scores[held])
         if np.square(scores[high]).sum() > 0.9 * np.square(scores).sum() and _clear_gap(scores[high], scores[~high]):
             mostly.append(_ranges(name, np.flatnonzero(high) + shift))
-    if case.settings.kind == "mha" and output.name == "y" and "channel" in everywhere:
+    if "channel" in everywhere:
         if inside := inside_heads(case, comparison):
             only += inside
         elif inside is not None and case.dims.heads > 1:
@@ -122,6 +109,8 @@ def _listed(items: list[str]) -> str:
 def inside_heads(case: Case, comparison: Comparison) -> list[str] | None:
     """Undo the output projection, and say which heads and features alone are wrong. None if it cannot be undone."""
     error, z = comparison.error, comparison.z
+    if case.model.has_layers or not case.model.has_projections or comparison.output.name != "y":
+        return None
     merge = case.weights.read("w_o.weight").astype(np.float64)
     if error is None or z is None or not np.isfinite(error).all() or np.linalg.matrix_rank(merge) < merge.shape[1]:
         return None

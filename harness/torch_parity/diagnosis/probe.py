@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formats.precision import Array
-from ..models import evaluate as forward
+from ..models import evaluate
 from ..models.model import Case
 from ..models.tensors import Tensors
 from ..numerics import steps
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 def try_changes(case: Case, tensors: Tensors, patches: Sequence[Patch], dtype: torch.dtype) -> dict[str, Array] | None:
     """The outputs, or None if the changes do not fit this case's shapes, as when weights of two sizes are exchanged."""
     try:
-        return forward.by_equations(case, tensors, patches, dtype)
+        return evaluate.by_equations(case, tensors, patches, dtype)
     except SHAPE_ERRORS:
         return None
 
@@ -74,8 +74,7 @@ class Probe:
         self.spread = float(np.square(self.error).sum() ** 2 / np.square(np.square(self.error)).sum())
 
     def _residual(self, outputs: dict[str, Array]) -> Array:
-        case = self.case
-        errors = [difference(case, out, self._values[out.name], outputs[out.name]).reshape(-1) for out in case.outputs]
+        errors = [difference(out, self._values[out.name], outputs[out.name]).reshape(-1) for out in self.case.outputs]
         z: Array = np.concatenate(errors) / self._unit
         return z if np.abs(z).max() < BROKEN else np.nan_to_num(z, nan=0).clip(-BROKEN, BROKEN)
 

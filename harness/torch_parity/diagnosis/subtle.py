@@ -78,7 +78,7 @@ def _is_suspicious(expectation: Expectation, comparison: Comparison) -> bool:
     if comparison.runs:
         return True
     is_narrow = FORMATS[case.settings.precision].roundoff > FORMATS["float32"].roundoff
-    return rms_of_compared(case, comparison.output, comparison.z) > (SUSPICIOUS_IN_16_BITS if is_narrow else SUSPICIOUS)
+    return rms_of_compared(comparison.output, comparison.z) > (SUSPICIOUS_IN_16_BITS if is_narrow else SUSPICIOUS)
 
 
 def _energy(values: Array) -> float:
@@ -101,7 +101,7 @@ class _Test:
         self.case = case.with_outputs([output])
         self._expectation, self._name = expectation, output.name
         self._tensors = Tensors(case.weights, 2**28)
-        compared = case.compared(output)
+        compared = output.compared
         self._rows = np.broadcast_to(True if compared is None else compared, comparison.error.shape)[..., 0]
         self._unit = expectation.best_level().sigma[output.name][self._rows]
         self._error = comparison.error[self._rows] / self._unit

@@ -1,45 +1,50 @@
 """Reads what a case's folder holds and includes: its arrays, and any model's `config.json`."""
 
 import os
+from typing import NamedTuple
 
 from ..errors import CaseError
 from ..formats import raw
 from ..formats.files import is_array_file, read_arrays
 from ..formats.stored import Stored
-from ..models import config_json
 from ..paths import relative
-from ..settings.keys import Stated, override, stated_value
-from .find import Folder, array_files, dumps_with_known_names, place_arrays, unlisted_dumps
+from ..settings.stated import Stated, stated_value
+from .find import Folder, array_files, dumps_with_known_names, not_ignored, place_arrays, raw_layouts, unlisted_dumps
+
+CONFIG_NAME = "config.json"
 
 
-def read_folder(folder: Folder) -> tuple[list[Stored], Stated]:
-    """A folder's arrays, its own and those it includes, and its settings with those of any `config.json`."""
+class FolderContents(NamedTuple):
+    arrays: list[Stored]
+    configs: list[str]  # the paths of the config.json files beside them
+
+
+def read_contents(folder: Folder) -> FolderContents:
     if folder.error:
         raise CaseError(folder.error)
-    stated, paths = folder.stated, array_files(folder)
-    ignore, layouts = stated_value(stated, "ignore", ()), dict(stated_value(stated, "raw", ()))
+    stated, paths, layouts = folder.stated, array_files(folder), raw_layouts(folder.stated)
     configs = _configs(folder.path, folder.files)
     included = _included_files(stated, layouts)
     for path in included:
         paths.setdefault(relative(path, folder.path), path)
     for other in dict.fromkeys(map(os.path.dirname, included)):
         configs += _configs(other, os.listdir(other or os.curdir))
-    if configs and config_json.FILE_NAME not in map(str.lower, ignore):
-        stated = override(config_json.read_configs(configs), stated)
+    if CONFIG_NAME in map(str.lower, stated_value(stated, "ignore", ())):
+        configs = []
 
     if layouts and os.path.dirname(stated["raw"].source) == folder.path.rstrip(os.sep):
         _check_all_exist(stated, folder, set(map(os.path.basename, paths.values())))
-    arrays = read_arrays(paths, ignore, layouts)
+    arrays = read_arrays(paths, not_ignored(stated), layouts)
     if named := dumps_with_known_names(folder):
         # A dump beside an array of the same name is only what that array was converted from.
         held = {(item.name, item.gradient) for item in place_arrays([one.origin for one in arrays], stated)}
         if missed := [item for item in named if (item.name, item.gradient) not in held]:
             raise CaseError(f"{missed[0].origin} is not read. {raw.advice(unlisted_dumps(folder))}")
-    return arrays, stated
+    return FolderContents(arrays, configs)
 
 
 def _configs(folder: str, names: tuple[str, ...] | list[str]) -> list[str]:
-    return [os.path.join(folder, name) for name in sorted(names) if name.lower() == config_json.FILE_NAME]
+    return [os.path.join(folder, name) for name in sorted(names) if name.lower() == CONFIG_NAME]
 
 
 def _check_all_exist(stated: Stated, folder: Folder, present: set[str]) -> None:

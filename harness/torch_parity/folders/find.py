@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..errors import CaseError
 from ..formats import raw
 from ..formats.files import is_array_file, read_arrays
-from ..formats.stored import Origin
-from ..naming.names import Placed, is_ignored, place
+from ..formats.stored import Origin, Wanted
+from ..naming.names import KnownArray, is_ignored, place
 from ..paths import is_within, relative
 from ..settings import toml_file
-from ..settings.keys import Stated, override, stated_value
+from ..settings.stated import Stated, override, stated_value
 
 # Files that belong to a case, but are none by themselves.
 _COMPANIONS = {toml_file.FILE_NAME, "config.json", "tokens.txt"}
@@ -37,6 +37,13 @@ def find_cases(paths: Iterable[str], overrides: Stated) -> list[Folder]:
         for folder in _cases_below(path, overrides):
             found.setdefault(real.rstrip(os.sep) + folder.path[len(path.rstrip(os.sep)) :].rstrip(os.sep), folder)
     return list(found.values())
+
+
+def only_case(path: str, overrides: Stated) -> Folder:
+    first, *others = find_cases([path], overrides)
+    if others and not (first.path == path and first.files):
+        raise CaseError(f"{path} holds {len(others) + 1} cases. Name one of them, such as {first.path}.")
+    return first
 
 
 def find_again(folder: Folder, overrides: Stated) -> Folder:
@@ -107,7 +114,7 @@ def _visit(path: str, parent: Folder) -> tuple[Folder, list[os.DirEntry[str]]]:
     visible = [entry for entry in entries if not entry.name.startswith(".")]
     children = [entry for entry in visible if entry.is_dir() or _is_lost_folder(entry)]
     files = tuple(sorted({entry.name for entry in visible} - {entry.name for entry in children}))
-    listed_above = frozenset(name for name, _ in stated_value(parent.stated, "raw", ()))
+    listed_above = frozenset(raw_layouts(parent.stated))
     folder = Folder(path, files, parent.stated, parent.error, inherited_dumps=listed_above)
     if toml_file.FILE_NAME in folder.files:
         folder = _with_settings(folder, path)
@@ -179,33 +186,41 @@ def _without_shared(folders: list[Folder]) -> list[Folder]:
 
 
 def _holds_output(folder: Folder) -> bool:
-    ignore, layouts = stated_value(folder.stated, "ignore", ()), dict(stated_value(folder.stated, "raw", ()))
     try:
-        arrays = read_arrays(array_files(folder), ignore, layouts)
+        arrays = read_arrays(array_files(folder), not_ignored(folder.stated), raw_layouts(folder.stated))
     except CaseError:
         return False  # the cases that include it will say so
     return any(item.is_output for item in place_arrays([stored.origin for stored in arrays], folder.stated))
 
 
-def place_arrays(origins: list[Origin], stated: Stated) -> list[Placed]:
+def not_ignored(stated: Stated) -> Wanted:
+    patterns = stated_value(stated, "ignore", ())
+    return lambda origin: not is_ignored(origin, patterns)
+
+
+def raw_layouts(stated: Stated) -> dict[str, raw.Layout]:
+    return dict(stated_value(stated, "raw", ()))
+
+
+def place_arrays(origins: list[Origin], stated: Stated) -> list[KnownArray]:
     """Those whose names are known."""
     return place(tuple(origins), stated_value(stated, "names", ()))[0]
 
 
 def array_files(folder: Folder) -> dict[str, str]:
     """{name: path} of the folder's own."""
-    listed = dict(stated_value(folder.stated, "raw", ()))
+    listed = raw_layouts(folder.stated)
     return {name: os.path.join(folder.path, name) for name in folder.files if is_array_file(name) or name in listed}
 
 
 def unlisted_dumps(folder: Folder) -> list[str]:
     """The paths of files that look like raw dumps, and that neither `[raw]` nor `ignore` lists."""
-    listed, ignore = dict(stated_value(folder.stated, "raw", ())), stated_value(folder.stated, "ignore", ())
+    listed, wanted = raw_layouts(folder.stated), not_ignored(folder.stated)
     names = [name for name in folder.files if raw.looks_like_dump(name) and name not in listed]
-    paths = [os.path.join(folder.path, name) for name in names if not is_ignored(Origin(name, ""), ignore)]
+    paths = [os.path.join(folder.path, name) for name in names if wanted(Origin(name, ""))]
     return list(filter(os.path.isfile, paths))
 
 
-def dumps_with_known_names(folder: Folder) -> list[Placed]:
+def dumps_with_known_names(folder: Folder) -> list[KnownArray]:
     origins = [Origin(os.path.basename(path), "") for path in unlisted_dumps(folder)]
     return place_arrays(origins, folder.stated) if origins else []

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from ..errors import CaseError
-from ..naming.names import is_ignored
 from .npy import HEAD_BYTES, MAGIC, read_npy, read_npz
 from .raw import Layout, read_raw
 from .safetensors_file import check_shards, read_safetensors
-from .stored import Origin, Stored
+from .stored import Origin, Stored, Wanted
 
 SUFFIXES = ("npy", "npz", "safetensors")
 MAX_TEXT_BYTES = 2**20
@@ -25,13 +24,9 @@ def is_array_file(name: str) -> bool:
 
 
 def read_arrays(
-    paths: Mapping[str, str], ignore: tuple[str, ...] = (), raw: Mapping[str, Layout] = MappingProxyType({})
+    paths: Mapping[str, str], wanted: Wanted = lambda _: True, raw: Mapping[str, Layout] = MappingProxyType({})
 ) -> list[Stored]:
-    """The arrays of some files, given as {the name that messages use: path}. What is ignored is never looked at."""
-
-    def wanted(origin: Origin) -> bool:
-        return not is_ignored(origin, ignore)
-
+    """The arrays of some files, given as {the name that messages use: path}. What is not wanted is never looked at."""
     arrays = []
     for label, path in paths.items():
         name, suffix = os.path.basename(path), _suffix(path)

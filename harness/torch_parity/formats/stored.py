@@ -76,6 +76,14 @@ def as_floats(stored: Stored, precision: str) -> Stored:
     )
 
 
+def read_integers(stored: Stored) -> Array:
+    values = stored.read()
+    integers = values.astype(np.int64)
+    if stored.type not in INTEGER_TYPES and (stored.type == "bool" or (integers != values).any()):
+        raise CaseError(f"{stored.origin} must hold whole numbers. Export it as int32 or int64.")
+    return integers
+
+
 def check_finite(origin: Origin, values: Array) -> None:
     finite = np.isfinite(values)
     if np.count_nonzero(finite) < finite.size:

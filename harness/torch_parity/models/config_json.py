@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from ..errors import CaseError
 from ..formats.files import read_text
-from ..settings.keys import KIND_DEFAULTS, Stated, Statement, state
+from ..settings.stated import Stated, Statement, state
 
-FILE_NAME = "config.json"
+GPT2_PRESET: dict[str, Any] = {"norm_first": True, "is_causal": True, "activation": "gelu_tanh"}
+LLAMA_PRESET = GPT2_PRESET | {"activation": "silu", "norm_type": "rms", "layer_norm_eps": 1e-6, "rope_base": 10000.0}
 MODEL = "transformers model"  # the key of the `ModelFacts` among the statements; no user can state it
 ATTENTION_MODULES, FEED_FORWARD_MODULES = ("w_q", "w_k", "w_v", "w_o"), ("linear1", "linear2", "gate")
 NORMS = ("norm1", "norm2", "norm")
@@ -96,7 +97,7 @@ Reading = tuple[dict[str, Any], ModelFacts]
 
 def _gpt2(keys: _Keys) -> Reading:
     width = keys.size("hidden_size", keys.take("n_embd", 768))
-    settings = KIND_DEFAULTS["gpt2"] | {
+    settings = GPT2_PRESET | {
         "embed_dim": width,
         "num_heads": keys.size("num_attention_heads", keys.take("n_head", 12)),
         "num_layers": keys.size("num_hidden_layers", keys.take("n_layer", 12)),
@@ -132,7 +133,7 @@ def _llama_family(keys: _Keys, *, hidden: int, kv_heads: int | None, vocabulary:
     """The arguments are the defaults in which its members differ."""
     width, heads = keys.size("hidden_size", 4096), keys.size("num_attention_heads", 32)
     return {
-        **KIND_DEFAULTS["llama"],
+        **LLAMA_PRESET,
         "embed_dim": width,
         "num_heads": heads,
         "num_kv_heads": keys.size("num_key_value_heads", kv_heads) or heads,

@@ -22,15 +22,18 @@ def notes(case: Case) -> tuple[str, ...]:
 def gaps(case: Case) -> tuple[str, ...]:
     """Why the case cannot pass even if all of its outputs do, each with the remedy."""
     found = []
-    if samples := case.rows.lost_samples:
+    if samples := case.lost_samples:
         where = f"sample {samples[0]}" if case.dims.batched else "the sequence"
         found.append(
             f"Nothing of {where} can be compared: one of its queries sees no key, so it has no single right answer, "
             "and later layers spread that to every other row. Let each query see a key, such as its own, or hide that "
             "token from the other queries too."
         )
-    last_state = f"hidden_states.{len(case.stack.layers)}"
-    reaches_end = any(output.is_final or output.is_gradient or output.name == last_state for output in case.outputs)
+    depth = len(case.stack.layers)
+    reaches_end = any(
+        output.is_final or output.is_gradient or (output.role == "tokens" and output.depth == depth)
+        for output in case.outputs
+    )
     if not reaches_end and not case.settings.partial_outputs:
         found.append(
             f"The outputs stop at {case.outputs[-1].name}, so the steps after it are not checked. Did the export "

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..formats.precision import FORMATS, round_to
-from .model import Output
+from .outputs import Output
 
 
 def infer_precision(outputs: list[Output], input_types: list[str]) -> str:
@@ -11,7 +11,7 @@ def infer_precision(outputs: list[Output], input_types: list[str]) -> str:
     # Attention maps are often saved narrow, only to be looked at.
     telling = [output for output in outputs if output.role != "attention"] or outputs
     stored = {output.stored.type for output in telling if output.stored}
-    final = {output.stored.type for output in telling if output.stored and output.name in ("y", "logits")}
+    final = {output.stored.type for output in telling if output.stored and output.is_final}
     widest = min((_type_of_values(output, stored) for output in telling), key=_roundoff, default="float64")
     if len(final) == 1 and final == set(input_types):
         return max(widest, *final, key=_roundoff)

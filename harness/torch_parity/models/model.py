@@ -1,60 +1,41 @@
-"""A case in canonical form: batched, batch-first, with torch's weight layout."""
+"""A `Model` is what one kind of case is compared with. A `Case` is a model with its arrays, in canonical form."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+import abc
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from ..formats.precision import Array
-from ..formats.stored import Shape, Stored
 from ..naming.structure import Stack
 from ..numerics.masks import Mask
-from ..settings.keys import Settings, Stated
-from .transformer.rows import Rows
-from .weights import View, Weights
+from ..numerics.run import Run
+from ..settings.keys import KEYS, Settings
+from ..settings.stated import Stated
+from .contents import Contents, Upstream
+from .outputs import Output, Rows
+from .weights import Weights
 
+# Up to about 5 ms a run, one thread is faster than waking the others.
 SMALL_WORK = 5e6
-Role = Literal["tokens", "attention", "input gradient", "weight gradient"]
-
-
-class Output(NamedTuple):
-    """One array that the user's code computed, and how to find its counterpart among the reference's values."""
-
-    name: str
-    role: Role
-    keys: tuple[str, ...]  # several for the gradient of a packed projection
-    shape: Shape  # the shape that it must be exported in
-    view: View  # from that shape to the canonical one
-    stored: Stored | None = None
-    values: Array | None = None  # canonical; None if it is absent or has the wrong shape
-    averaged: bool = False  # over the heads
-    first_row: int = 0  # above 0 for the last steps of a decoding
-
-    @property
-    def is_gradient(self) -> bool:
-        return self.role.endswith("gradient")
-
-    @property
-    def is_final(self) -> bool:
-        return self.name in ("y", "logits")
-
-    def select(self, computed: Mapping[str, Array]) -> Array:
-        """The counterpart. Noisy runs have one more axis in front."""
-        values = computed[self.keys[0]] if len(self.keys) == 1 else np.concatenate([computed[key] for key in self.keys])
-        if self.averaged:
-            values = values.mean(-3)
-        return values[..., self.first_row :, :] if self.first_row else values
-
-    def spread(self, rows: Array) -> Array:
-        """[B, L] in a shape that broadcasts to the canonical values."""
-        own = rows[:, self.first_row :, None]
-        return own[:, None] if self.role == "attention" and not self.averaged else own
-
-    def as_exported(self, canonical: Array) -> Array:
-        exported = np.empty(self.shape, canonical.dtype)
-        self.view(exported)[...] = canonical
-        return exported
+# Every model has these.
+COMMON_KEYS = frozenset(
+    {"kind", "precision", "accumulator", "function_error", "partial_outputs", "rtol", "atol", "gradients", "values"}
+)
+# And every model that attends has these.
+ATTENTION_KEYS = frozenset(
+    {"batch", "query_len", "num_heads", "num_kv_heads", "head_dim", "scale"}
+    | {"attn_mask", "mask_true", "is_causal", "causal_align", "sliding_window"}
+)
+# The sizes that a sweep varies unasked, in the order in which it draws them.
+DIMENSIONS = (
+    *("query_len", "key_len", "num_heads", "num_kv_heads", "head_dim", "batch"),
+    *("num_layers", "dim_feedforward", "vocab_size"),
+)
+MOST_HEADS = 128  # that `parity init` tries
+Guess = dict[str, Any]  # settings to try
 
 
 class Dimensions(NamedTuple):
@@ -63,53 +44,55 @@ class Dimensions(NamedTuple):
     keys: int
     width: int
     heads: int
+    kv_heads: int
     head_dim: int
     batched: bool
 
 
+class Part(NamedTuple):
+    """Where a piece of a stack, which is judged on its own, lies in the whole."""
+
+    words: str = ""  # such as "layer 7"
+    layer: int | None = None
+
+
 @dataclass(frozen=True)
 class Case:
+    model: "Model"
     settings: Settings
     stated: Stated  # where the settings that are not defaults come from
     dims: Dimensions
     weights: Weights
-    stack: Stack  # empty for mha; a transformer's decoder
-    encoder: Stack  # a transformer's
     inputs: Mapping[str, Array]  # the queries' side first
-    masks: Mapping[str, Mask]
-    positions: Array | None  # [B or 1, S]
-    adds_positions: bool  # learned ones, to the input
+    masks: Mapping[str, Mask]  # "self_attn" and, as the model has them, "cross_attn" and "encoder"
     rows: Rows
-    obeys_mask_true: bool  # an attention_mask does not
     outputs: tuple[Output, ...]
-    upstream: tuple[str, Array] | None  # "y" or "logits", and its gradient
-    torch_has_module: bool
-    either_dense_order: bool  # neither names nor shapes say which layer of the feed-forward network comes first
+    upstream: Upstream | None
+    torch_oracle: str  # the part of torch that computes the exact outputs; empty if torch has no such thing
+    # For sizes and features that the arrays show, and that are not in `dims`: the values that describe them.
+    shown: Mapping[str, Collection[Any]] = field(default_factory=dict)
+    stack: Stack = field(default_factory=Stack)  # its layers; a transformer's decoder
+    encoder: Stack = field(default_factory=Stack)  # a transformer's
+    positions: Array | None = None  # [B or 1, S]
+    adds_positions: bool = False  # learned ones, to the input
+    lost_samples: tuple[int, ...] = ()  # left out as a whole, only because one undefined row spread through them
+    mask_true_applies: bool = True  # False with transformers' attention_mask, in which 1 always attends
+    either_dense_order: bool = False  # neither names nor shapes say which layer of the feed-forward network is first
+    part: Part = field(default_factory=Part)
 
     @property
     def layers(self) -> int:
         return len(self.stack.layers) + len(self.encoder.layers)
 
     @property
-    def attention_prefixes(self) -> list[str]:
-        if self.settings.kind == "mha":
-            return [""]
-        names = ["self_attn.", "cross_attn."] if "cross_attn" in self.masks else ["self_attn."]
-        in_encoder = [f"{layer.prefix}self_attn." for layer in self.encoder.layers]
-        return in_encoder + [layer.prefix + name for layer in self.stack.layers for name in names]
-
-    @property
-    def kv_heads(self) -> int:
-        return self.weights.shape(self.attention_prefixes[0] + "w_k.weight")[0] // self.dims.head_dim
-
-    @property
     def work(self) -> float:
         """A rough cost of one run, in nanoseconds. It bounds searches without a clock, so results can be repeated."""
         dims = self.dims
-        rows, keys = dims.batch * dims.queries, max(dims.queries, dims.keys)
-        per_attention = 150e3 + rows * keys * dims.heads * (3 + dims.head_dim / 20) + rows * dims.width * 10
-        share = max(self.layers, 1) / self.weights.layers
-        forward = len(self.attention_prefixes) * per_attention + self.weights.size * share * (0.2 + rows / 60)
+        rows, keys = dims.batch * dims.queries, max(dims.queries, dims.keys) if self.layers else dims.keys
+        calls, scores, copies = 150e3, rows * keys * dims.heads * (3 + dims.head_dim / 20), rows * dims.width * 10
+        attentions = max(1, self.layers + (len(self.stack.layers) if "cross_attn" in self.masks else 0))
+        parameters = self.weights.size * max(self.layers, 1) / self.weights.layers
+        forward = attentions * (calls + scores + copies) + parameters * (0.2 + rows / 60)
         return forward * (3 if self.wants_gradients else 1)
 
     @property
@@ -123,11 +106,78 @@ class Case:
     def with_outputs(self, outputs: Iterable[Output]) -> "Case":
         return replace(self, outputs=tuple(outputs))
 
-    def compared(self, output: Output) -> Array | None:
-        """Which of an output's elements are compared, in a shape that broadcasts to it. None for all."""
-        if output.is_gradient or not self.rows.left_out.any():
-            return None
-        return output.spread(~self.rows.left_out)
 
-    def must_be_finite(self, output: Output) -> Array:
-        return output.spread(~self.rows.may_be_nan)
+class Model(abc.ABC):
+    """Code outside this package asks a model for a feature, and never for its kind."""
+
+    kind: str
+    keys: frozenset[str]  # those of parity.toml that apply to it; the others are ignored
+    preset: Mapping[str, Any]  # its own defaults
+
+    has_projections = False  # linear layers before and after attention
+    has_layers = False  # norms, feed-forward networks and skip connections
+    has_memory = False  # a second sequence, which its layers attend to
+    gated = False  # its feed-forward network multiplies two branches
+    has_biases = False  # usually, so that an audit asks for them
+    groups_heads = False  # usually, so that sweeps and audits ask for fewer key/value heads
+    is_language_model = False
+    attentions_per_layer = 1
+
+    def settings(self, values: Mapping[str, Any]) -> Settings:
+        own = {key: value for key, value in values.items() if key in self.keys and key in Settings._field_defaults}
+        return Settings(**{**self.preset, **own, "kind": self.kind})
+
+    # Checking
+
+    @abc.abstractmethod
+    def read(self, contents: Contents) -> Case:
+        """Takes every array, or says what is wrong with one."""
+
+    @abc.abstractmethod
+    def forward(
+        self, case: Case, run: Run, inputs: dict[str, Tensor], wanted: set[str], dtype: torch.dtype, *, oracle: bool
+    ) -> dict[str, Tensor]:
+        """At least the `wanted` values: by `case.torch_oracle` if `oracle` is set, and otherwise by the equations."""
+
+    def parts(self, case: Case) -> list[Case]:
+        """The pieces of a case that can be judged one by one, in order."""
+        return [case]
+
+    # Explaining
+
+    @abc.abstractmethod
+    def shortened(self, case: Case, first_wrong_query: int, count: int) -> Case | None:
+        """A cheaper case whose outputs are a part of this one's, with `count` queries from that one on."""
+
+    @abc.abstractmethod
+    def attention_maps(self, case: Case) -> dict[str, Output]:
+        """Those that a report can draw, by their titles."""
+
+    @abc.abstractmethod
+    def readings(self, stated: Stated) -> Iterator[list[Guess]]:
+        """Settings without which the arrays may not be readable at all: sets of rivals, the likeliest set first."""
+
+    # Sweeping
+
+    @abc.abstractmethod
+    def sweep_defaults(self) -> dict[str, Any]:
+        """What every example states, unless the user sets or varies it."""
+
+    def sweep_options(self) -> dict[str, Sequence[Any]]:
+        """What varies unless the user fixes it, with its values."""
+        options: dict[str, Sequence[Any]] = {key: sorted(KEYS[key].sweep) for key in DIMENSIONS if key in self.keys}
+        if not self.groups_heads:
+            del options["num_kv_heads"]
+        return options
+
+    @abc.abstractmethod
+    def complete(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        """An example's settings, with the sizes that follow from the others."""
+
+    @abc.abstractmethod
+    def needs_a_key_for_each_query(self, drawn: Mapping[str, Any]) -> bool:
+        """Whether an example with these features would have no right answer if it had fewer keys than queries."""
+
+    @abc.abstractmethod
+    def draw(self, settings: Mapping[str, Any]) -> dict[str, Array]:
+        """An example's arrays, with values that make bugs show and never make correct code fail."""

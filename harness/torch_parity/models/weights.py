@@ -3,7 +3,6 @@
 import enum
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..errors import CaseError
@@ -11,8 +10,8 @@ from ..formats.precision import Array
 from ..formats.stored import Shape, Stored, as_floats, check_finite
 from ..naming.structure import Structure, missing_error
 from ..settings.keys import Settings
+from .outputs import View
 
-View = Callable[[Array], Array]
 TABLES = ("embed.weight", "positions.weight", "lm_head.weight")
 _PROJECTIONS = ("w_q", "w_k", "w_v", "w_o", "w_qkv")
 _LINEARS = (*_PROJECTIONS, "linear1", "linear2", "gate", "lm_head")

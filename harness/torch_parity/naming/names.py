@@ -16,7 +16,7 @@ _WEIGHT_WORDS = re.compile(
 Renames = tuple[tuple[str, str], ...]  # (canonical, exported)
 
 
-class Placed(NamedTuple):
+class KnownArray(NamedTuple):
     at: int  # the array's place in the case's list
     origin: Origin
     name: Name
@@ -30,7 +30,7 @@ class Placed(NamedTuple):
         return self.gradient != (family in ("y", "logits", "attn_weights", "hidden_states", "attentions"))
 
 
-class Unknown(NamedTuple):
+class UnknownArray(NamedTuple):
     at: int
     origin: Origin
     spelling: str
@@ -75,7 +75,7 @@ def is_ignored(origin: Origin, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(form, _normal(pattern)) for pattern in patterns for form in forms if form)
 
 
-def place(origins: tuple[Origin, ...], renames: Renames) -> tuple[list[Placed], list[Unknown]]:
+def place(origins: tuple[Origin, ...], renames: Renames) -> tuple[list[KnownArray], list[UnknownArray]]:
     rules = [_rule(*pair) for pair in renames]
     spellings = {at: _spellings(origin) for at, origin in enumerate(origins)}
     recounted = recount([name for names in spellings.values() for name in names])
@@ -86,17 +86,17 @@ def place(origins: tuple[Origin, ...], renames: Renames) -> tuple[list[Placed], 
             for spelling in choices:
                 bare = recounted.get(spelling, spelling).removeprefix(GRADIENT)
                 if name := translate(bare) or ("/" in origins[at].key and translate(without_owners(bare))):
-                    placed.append(Placed(at, origins[at], name, spelling.startswith(GRADIENT), spelling))
+                    placed.append(KnownArray(at, origins[at], name, spelling.startswith(GRADIENT), spelling))
                     break
             else:
-                unknown.append(Unknown(at, origins[at], choices[0]))
+                unknown.append(UnknownArray(at, origins[at], choices[0]))
     schemes = {item.name.scheme for item in placed if not item.name.buffer}
     strays = [item for item in placed if item.name.buffer and item.name.scheme not in schemes]
-    unknown += [Unknown(item.at, item.origin, item.spelling) for item in strays]
+    unknown += [UnknownArray(item.at, item.origin, item.spelling) for item in strays]
     return [item for item in placed if not item.name.buffer], unknown
 
 
-def suggest(item: Unknown) -> str | None:
+def suggest(item: UnknownArray) -> str | None:
     """The known name that is nearest to an unknown one."""
     marker = GRADIENT if item.spelling.startswith(GRADIENT) else ""
     for spelling in dict.fromkeys([item.spelling, _spellings(item.origin)[-1]]):
@@ -106,7 +106,7 @@ def suggest(item: Unknown) -> str | None:
     return None
 
 
-def unknown_error(unknown: list[Unknown], placed: list[Placed]) -> CaseError:
+def unknown_error(unknown: list[UnknownArray], placed: list[KnownArray]) -> CaseError:
     first = unknown[0]
     renamed = first.spelling not in _spellings(first.origin)
     said = f'[names] calls {first.origin} "{first.spelling}"' if renamed else f'{first.origin} is "{first.spelling}"'

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ..errors import CaseError, MissingArray
 from ..formats.stored import Origin
-from ..settings.keys import LANGUAGE_MODELS
-from .names import Placed, Renames, place, skipping_advice, unknown_error
+from .names import KnownArray, Renames, place, skipping_advice, unknown_error
 from .schemes import exchanged, spell
 
-DECODERS = ("decoder_layer", "decoder", "transformer")
+KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer", "gpt2", "llama")
+LANGUAGE_MODELS = ("gpt2", "llama")  # each is also the name of its scheme
 SINGLE_LAYERS = ("encoder_layer", "decoder_layer")
 _OUTSIDE_LAYERS = ("norm.", "embed.", "positions.", "lm_head.")
 # Encoders take torch's names for their arguments too.
@@ -31,10 +31,10 @@ class Structure(NamedTuple):
     kind: str
     stack: Stack  # empty for mha; a transformer's decoder
     encoder: Stack  # a transformer's
-    parameters: dict[str, Placed]
-    data: dict[str, Placed]
-    gradients: dict[str, Placed]  # by the canonical name of what they are the gradient of
-    settings: list[Placed]  # single numbers that state a setting
+    parameters: dict[str, KnownArray]
+    data: dict[str, KnownArray]
+    gradients: dict[str, KnownArray]  # by the canonical name of what they are the gradient of
+    settings: list[KnownArray]  # single numbers that state a setting
 
 
 @functools.lru_cache(maxsize=64)
@@ -54,9 +54,9 @@ def find_structure(origins: tuple[Origin, ...], renames: Renames, kind: str, *, 
         )
     kind = kind or _infer_kind(weights, {item.name.part for item in placed if not item.name.scheme})
 
-    parameters: dict[str, Placed] = {}
-    data: dict[str, Placed] = {}
-    gradients: dict[str, Placed] = {}
+    parameters: dict[str, KnownArray] = {}
+    data: dict[str, KnownArray] = {}
+    gradients: dict[str, KnownArray] = {}
     for item in placed:
         group = gradients if item.gradient else parameters if item.name.scheme else data
         canonical = _canonical(item, kind)
@@ -74,7 +74,7 @@ def find_structure(origins: tuple[Origin, ...], renames: Renames, kind: str, *, 
     return Structure(kind, stack, encoder, parameters, data, gradients, settings)
 
 
-def _infer_kind(weights: list[Placed], data: set[str]) -> str:
+def _infer_kind(weights: list[KnownArray], data: set[str]) -> str:
     names = [item.name for item in weights]
     if kind := next((name.kind for name in names if name.kind), ""):
         return kind
@@ -90,7 +90,7 @@ def _infer_kind(weights: list[Placed], data: set[str]) -> str:
     return side if any(name.layer is not None for name in names) else f"{side}_layer"
 
 
-def _canonical(item: Placed, kind: str) -> str:
+def _canonical(item: KnownArray, kind: str) -> str:
     name = item.name
     if not name.scheme:
         return _ENCODER_ALIASES.get(name.part, name.part) if kind.startswith("encoder") else name.part
@@ -99,7 +99,7 @@ def _canonical(item: Placed, kind: str) -> str:
     return (name.stack if kind == "transformer" else "") + layer + part
 
 
-def _stack(prefix: str, parameters: dict[str, Placed], kind: str) -> Stack:
+def _stack(prefix: str, parameters: dict[str, KnownArray], kind: str) -> Stack:
     names = [item.name for canonical, item in parameters.items() if canonical.startswith(prefix)]
     numbers = sorted({name.layer for name in names if name.layer is not None})
     whole = any(name.layer is None and name.part.startswith(_OUTSIDE_LAYERS) for name in names)
@@ -119,15 +119,20 @@ def _stack(prefix: str, parameters: dict[str, Placed], kind: str) -> Stack:
     return Stack(layers or (Layer(prefix, 0, 0),), f"{prefix}norm." if has_norm else "")
 
 
+def exported_name(canonical: str, kind: str) -> str:
+    """The name that messages and sweeps use."""
+    return spell(canonical, kind) if kind in LANGUAGE_MODELS else canonical
+
+
 def missing_error(canonical: str, kind: str) -> CaseError:
-    name = spell(canonical, kind) if kind in LANGUAGE_MODELS else canonical
+    name = exported_name(canonical, kind)
     hint = ' For attention alone, set kind = "mha".' if canonical == "linear1.weight" else ""
     return MissingArray(
         f'The case has no "{name}", which its kind, {kind}, needs. Export it, or map it under [names].{hint}'
     )
 
 
-def unused_error(item: Placed, kind: str) -> CaseError:
+def unused_error(item: KnownArray, kind: str) -> CaseError:
     return CaseError(
         f'{item.origin} is "{item.spelling}", which nothing uses in this {kind} case. '
         f"Check `kind` and the name. {skipping_advice('weight' if item.name.scheme else item.spelling)}"

@@ -1,27 +1,15 @@
-"""Attention and the Transformer layer, written out. `run(step, ...)` is `step(...)`, unless something wraps it."""
+"""Multi-head attention and the Transformer layer, written out."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from . import steps
-from .masks import Mask, blocks
-from .recompute import recomputed
+from .attention import Context, attend
 from .run import Run
-
-
-class Context(NamedTuple):
-    """What an attention needs besides its inputs."""
-
-    mask: Mask
-    positions: Tensor | None = None  # of the keys, [B or 1, S]
-    layer_number: int = 0
-    keep: list[Tensor] | None = None  # receives the probabilities, [B, H, L, S]
 
 
 def project(run: Run, name: str, x: Tensor) -> Tensor:
@@ -48,52 +36,12 @@ def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Cont
         k, v = _append(k, bias_k), _append(v, run.required("bias_v"))
     if settings.add_zero_attn:
         k, v = functional.pad(k, (0, 0, 0, 1)), functional.pad(v, (0, 0, 0, 1))
-    k, v = run(steps.share_heads, k, settings.num_heads), run(steps.share_heads, v, settings.num_heads)
-
-    scale = score_scale(run, head_dim, context)
-    ranges = list(blocks(q.shape[-2], k.numel() // head_dim))
-    kept: list[Tensor] | None = None if context.keep is None else []
-
-    def attend(start: int, stop: int) -> Tensor:
-        block = functools.partial(_attend_block, run, context.mask, start, scale, kept)
-        rows = q[..., start:stop, :]
-        return recomputed(block, rows, k, v) if len(ranges) > 1 and kept is None else block(rows, k, v)
-
-    mixed = attend(*ranges[0])
-    if len(ranges) > 1:  # filled in place: small results between large temporaries would fragment the heap
-        mixed = functional.pad(mixed, (0, 0, 0, q.shape[-2] - mixed.shape[-2]))
-        for start, stop in ranges[1:]:
-            mixed[..., start:stop, :] = attend(start, stop)
-    if context.keep is not None and kept:
-        context.keep.append(torch.cat(kept, -2))
-    return project(run, "w_o", run(steps.merge_heads, mixed))
-
-
-def score_scale(run: Run, head_dim: int, context: Context) -> float:
-    settings = run.settings
-    scale = 1 / math.sqrt(head_dim) if settings.scale is None else settings.scale
-    return scale / (context.layer_number + 1) if settings.scale_by_layer else scale
+    return project(run, "w_o", run(steps.merge_heads, run(attend, run, q, k, v, context)))
 
 
 def _append(x: Tensor, row: Tensor) -> Tensor:
     """One more key or value for every sample."""
     return torch.cat([x, row.reshape(x.shape[-3], 1, -1).expand(*x.shape[:-2], 1, -1)], -2)
-
-
-def _attend_block(
-    run: Run, mask: Mask, start: int, scale: float, kept: list[Tensor] | None, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    bias = run(steps.mask_bias, mask, start, start + q.shape[-2], q.dtype)
-    if bias is not None:  # appended keys are never hidden
-        bias = run(steps.open_blind_rows, functional.pad(bias, (0, k.shape[-2] - mask.keys)))
-    probabilities = run(weigh, run, run(steps.score, q, k, scale), bias)
-    if kept is not None:
-        kept.append(probabilities)
-    return run(steps.mix, probabilities, v)
-
-
-def weigh(run: Run, scores: Tensor, bias: Tensor | None) -> Tensor:
-    return run(steps.softmax, run(steps.add_mask, scores, bias))
 
 
 def norm(run: Run, x: Tensor) -> Tensor:
@@ -105,7 +53,7 @@ def norm(run: Run, x: Tensor) -> Tensor:
 
 def feed_forward(run: Run, x: Tensor) -> Tensor:
     hidden = project(run, "linear1", x)
-    if run.settings.kind == "llama":
+    if run.has("gate.weight"):
         hidden = run(steps.multiply, run(steps.activate, project(run, "gate", x), run.settings.activation), hidden)
     else:
         hidden = run(steps.activate, hidden, run.settings.activation)

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import CaseError
-from ..formats.precision import FORMATS, Array
-from ..formats.stored import Stored
+from ..formats.precision import Array
 
 HIDING_BIAS = -1e3  # an additive entry this low stands for "hidden"
 BLOCK_ELEMENTS = 2**22
@@ -90,49 +88,6 @@ def hidden(part: Array) -> Array:
     return part if part.dtype == bool else part <= HIDING_BIAS
 
 
-def read_mask(stored: Stored, mask_true: str | None) -> Array:
-    """Booleans in which True hides, or floats to add."""
-    values = stored.read()
-    if stored.type in FORMATS:
-        values = values.astype(np.float64 if stored.type == "float64" else np.float32, copy=False)
-        highest = values.max()
-        if not highest < np.inf:
-            raise CaseError(f"{stored.origin} holds {highest}. An additive mask may hold -inf, but not +inf or NaN.")
-        if highest != 1 or not ((values == 0) | (values == 1)).all():
-            return values
-        if mask_true is None:
-            raise CaseError(
-                f"{stored.origin} holds only 0.0 and 1.0, which torch would add to the scores. If it is a boolean "
-                'mask, set mask_true = "ignore" (1 hides a key) or "attend" (1 keeps it).'
-            )
-    elif stored.type != "bool" and (values.min() < 0 or not ((values == 0) | (values == values.max())).all()):
-        raise CaseError(
-            f"{stored.origin} holds integers other than 0 and 1. Export a boolean mask, or an additive one as floats."
-        )
-    flags: Array = values == 0 if mask_true == "attend" else values != 0
-    return flags
-
-
-def shape_pairs(stored: Stored, values: Array, batch: int, heads: int, queries: int, keys: int) -> Array:
-    if values.ndim == 2:
-        values = values[None, None]
-    elif values.ndim == 3:
-        by_head = len(values) == batch * heads
-        values = values.reshape(batch, heads, *values.shape[1:]) if by_head else values[:, None]
-    full = (batch, heads, queries)
-    if values.shape[3:] != (keys,) or any(n not in (1, whole) for n, whole in zip(values.shape, full, strict=False)):
-        raise CaseError(
-            f"{stored.origin} has the shape {list(stored.shape)}. With B={batch}, H={heads}, L={queries} and S={keys}, "
-            "a mask must be [L,S], [B,L,S], [B*H,L,S] or [B or 1, H or 1, L or 1, S]."
-        )
-    return values
-
-
-def shape_padding(stored: Stored, values: Array, batch: int, keys: int) -> Array:
-    allowed = [(batch, keys), (batch, 1, 1, keys), *([(keys,)] if batch == 1 else [])]
-    if values.shape not in allowed:
-        raise CaseError(
-            f"{stored.origin} has the shape {list(stored.shape)}, but a padding mask must be [B,S] = {[batch, keys]}, "
-            "whatever batch_first says."
-        )
-    return values.reshape(batch, 1, 1, keys)
+def overflowing_bias(precision: str) -> float:
+    """An additive mask value this low becomes -inf in the precision, by itself or once a score is added."""
+    return -6e4 if precision == "float16" else -math.inf

@@ -1,7 +1,7 @@
 """One run of the equations, with some of their steps wrapped."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from torch import Tensor
@@ -24,6 +24,7 @@ class Patch(NamedTuple):
 
 class Run(NamedTuple):
     case_settings: Settings
+    names: Container[str]  # of the parameters
     lookup: Callable[[str], Tensor | None]
     patches: dict[Step, list[Patch]]  # later ones wrap earlier ones
     site: str = ""  # such as "layers.3.self_attn."
@@ -36,7 +37,7 @@ class Run(NamedTuple):
         return wrapped(*arguments)
 
     def at(self, name: str) -> "Run":
-        return Run(self.case_settings, self.lookup, self.patches, self.site + name)
+        return Run(self.case_settings, self.names, self.lookup, self.patches, self.site + name)
 
     @property
     def settings(self) -> Settings:
@@ -44,6 +45,9 @@ class Run(NamedTuple):
 
     def weight(self, name: str) -> Tensor | None:
         return self(steps.parameter, self.lookup, self.site + name)
+
+    def has(self, name: str) -> bool:
+        return self.site + name in self.names
 
     def required(self, name: str) -> Tensor:
         weight = self.weight(name)

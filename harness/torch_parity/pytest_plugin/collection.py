@@ -12,8 +12,8 @@ import pytest
 from ..errors import CaseError
 from ..formats.files import is_array_file
 from ..paths import is_within
-from ..report.text import format_notes
-from ..settings.keys import parse_assignments, state
+from ..report.summary import format_notes
+from ..settings.stated import parse_assignments, state
 from .late_exports import LateExportsPlugin
 from .nodes import CaseItem, Checker, Request, Suite
 

@@ -7,7 +7,7 @@ from collections.abc import Generator
 import pytest
 
 from ..paths import relative
-from ..report.text import printable
+from ..results.text import printable
 from .nodes import Checker, Request
 
 MOST_LISTED = 10

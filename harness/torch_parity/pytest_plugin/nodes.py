@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..checking import Options, check_folder
 from ..folders.find import Folder, find_again, find_cases
+from ..options import Options
 from ..paths import is_within, relative
-from ..report.text import format_result
-from ..results.cases import Result
-from ..settings.keys import Stated
+from ..results.cases import Result, format_result
+from ..settings.stated import Stated
 from .conftests import Conftests
 
 if TYPE_CHECKING:
@@ -32,6 +31,8 @@ class Checker:
 
     def check(self, folder: Folder) -> Result:
         """The folder is listed and read now, after whatever has exported it."""
+        from ..checking import check_folder  # and with it torch, which collecting does not need
+
         options = self.painter.asking(self._options) if self.painter else self._options
         return check_folder(find_again(folder, self.overrides), options)
 

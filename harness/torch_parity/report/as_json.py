@@ -5,7 +5,9 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ..results.cases import Audit, Result, SweepResult
+from ..results.audits import Audit
+from ..results.cases import Result
+from ..results.sweeps import SweepResult
 
 
 def _finite(number: float) -> float | None:

@@ -3,16 +3,15 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import atomic
 from ..errors import CaseError
-from ..results.cases import Result
+from ..options import Options
+from ..results.cases import Result, describe_case, findings, measure
+from ..results.text import printable
 from ..settings.toml_file import toml_line
-from . import text
-
-if TYPE_CHECKING:
-    from ..checking import Options
+from .summary import format_summary
 
 try:
     import jinja2
@@ -53,32 +52,32 @@ class Painter:
     def __init__(self, all_maps: bool) -> None:
         self._left = {"fail": MOST_PICTURED, "pass": MOST_PICTURED * all_maps}
 
-    def asking(self, options: "Options") -> "Options":
+    def asking(self, options: Options) -> Options:
         return options._replace(pictured=tuple(status for status, left in self._left.items() if left))
 
     def entry(self, result: Result) -> dict[str, Any]:
         if result.evidence:
             self._left[result.status] -= 1
         outputs = [
-            [out.name, out.status, text.measure(result, out), f"{out.max_abs_error:.3g}", out.detail]
+            [out.name, out.status, measure(result, out), f"{out.max_abs_error:.3g}", out.detail]
             for out in result.outputs
         ]
         worst = max(result.outputs, key=lambda output: output.score, default=None)
         return {
-            "path": text.printable(result.path),
+            "path": printable(result.path),
             "status": result.status,
-            "case": text.describe_case(result),
-            "score": text.measure(result, worst) if worst else "",
+            "case": describe_case(result),
+            "score": measure(result, worst) if worst else "",
             "causes": " + ".join(result.explanations[0].causes) if result.explanations else "",
-            "findings": [text.printable(line) for line in text.findings(result)],
+            "findings": [printable(line) for line in findings(result)],
             "outputs": outputs,
             "oracle": result.oracle,
             "rows_left_out": result.rows_left_out,
             "settings": [
-                [toml_line(key, value), text.printable(source)] for key, (value, source) in result.settings.items()
+                [toml_line(key, value), printable(source)] for key, (value, source) in result.settings.items()
             ],
             "pictures": plots.pictures(result),
-            "tokens": [text.printable(token) for token in result.evidence.tokens] if result.evidence else [],
+            "tokens": [printable(token) for token in result.evidence.tokens] if result.evidence else [],
             "note": result.evidence.note if result.evidence else "",
         }
 
@@ -88,7 +87,7 @@ def write_page(path: str, entries: list[dict[str, Any]]) -> None:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.get_template("page.html").render(
         entries=sorted(entries, key=lambda entry: (_ORDER.index(entry["status"]), entry["path"])),
-        summary=text.format_summary(entry["status"] for entry in entries),
+        summary=format_summary(entry["status"] for entry in entries),
         statuses=[status for status in _ORDER if any(entry["status"] == status for entry in entries)],
         most_pictured=MOST_PICTURED,
     )

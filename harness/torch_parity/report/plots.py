@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..formats.precision import Array
 from ..results.cases import AttentionMaps, Evidence, Result
-from .text import printable
+from ..results.text import printable
 
 MOST_CELLS = 400  # along one axis of a map
 MOST_LABELS = 24

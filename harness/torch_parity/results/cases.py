@@ -1,19 +1,15 @@
-"""What checks, sweeps and audits find: plain data, which every report is made from."""
+"""What the check of one case finds: plain data, which every report is made from, and its text."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from ..formats.precision import Array
+from ..formats.precision import Array
+from ..settings.toml_file import toml_line
+from .text import Status, block, times
 
-Status = Literal["pass", "inconclusive", "fail", "error"]
-EXIT_CODES: dict[Status, int] = {"pass": 0, "fail": 1, "inconclusive": 2, "error": 2}
-
-
-def worst(statuses: Iterable[Status]) -> Status:
-    order: list[Status] = ["pass", "inconclusive", "fail", "error"]
-    return max(statuses, key=order.index, default="pass")
+MOST_OUTPUTS = 8  # that are listed without -v
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,8 @@ class AttentionMaps:
     """One sample's attention in one layer, as [H, L, S]."""
 
     title: str
-    reference: "Array"
-    exported: "Array | None"
+    reference: Array
+    exported: Array | None
     averaged: bool = False  # over the heads
     passed: bool = False
 
@@ -60,7 +56,7 @@ class Evidence:
     """Arrays for pictures. They are gathered only when a report asks for them."""
 
     error_title: str
-    error: "Array | None"  # [positions, channels], in units of noise
+    error: Array | None  # [positions, channels], in units of noise
     error_axes: tuple[str, str]
     maps: tuple[AttentionMaps, ...]
     tokens: tuple[str, ...]
@@ -93,8 +89,6 @@ class Result:
         return self.status == "pass"
 
     def __str__(self) -> str:
-        from ..report.text import format_result
-
         return format_result(self)
 
     __repr__ = __str__  # what pytest shows for `assert check(...)`
@@ -109,64 +103,85 @@ class Result:
 
     @property
     def message(self) -> str:
-        from ..report.text import findings
-
         return " ".join(findings(self))
 
 
-@dataclass(frozen=True)
-class SweepFailure:
-    path: str
-    shape: Mapping[str, Any]
-    result: Result
-    replay: tuple[str, ...]  # commands
-    passes_with: Mapping[str, Any]  # the nearest simpler value of each key, if that change alone makes it pass
+def findings(result: Result) -> list[str]:
+    """What to do about a result, in sentences. The figures are in its outputs."""
+    if result.error:
+        return [result.error]
+    if result.status == "pass":
+        return []
+    if result.status == "inconclusive":
+        reasons = list(result.gaps)
+        if any(output.status == "inconclusive" for output in result.outputs):
+            reasons.append(
+                f"The error is within {result.precision} rounding noise, but over a tenth of the output, so this case "
+                "cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
+            )
+        return reasons
+    lines, diagnosis = [], result.diagnosis
+    if result.first_wrong:
+        lines.append(f"The first part that is wrong on its own is {result.first_wrong}.")
+    if diagnosis.explanations:
+        best, *others = diagnosis.explanations
+        fix = best.fix
+        if best.settings:
+            stated = " and ".join(toml_line(key, value) for key, value in best.settings.items())
+            fix += f" Or set {stated}, if that is what you intend."
+        lines += [best.summary, fix]
+        lines += [other.summary.replace("Your output matches torch", "It also matches", 1) for other in others[:3]]
+        if diagnosis.subtle:
+            lines.append("The error is no larger than rounding could make it, but it follows this fault too closely.")
+        if diagnosis.doubt:
+            lines.append(diagnosis.doubt)
+    elif diagnosis.pattern:
+        comparable = any(output.status == "fail" and not output.wrong_shape for output in result.outputs)
+        lines.append(("No known cause reproduces your output. " if comparable else "") + diagnosis.pattern)
+        if diagnosis.not_tried:
+            lines.append(f"Not tried, to bound the time: {diagnosis.not_tried}.")
+    else:
+        wrong = [output.name for output in result.outputs if output.status == "fail"]
+        more = " and more" if len(wrong) > MOST_OUTPUTS else ""
+        lines.append(f"Wrong: {', '.join(wrong[:MOST_OUTPUTS])}{more}.")
+    return lines
 
 
-@dataclass(frozen=True)
-class SweepResult:
-    """It is true only if the sweep passed."""
-
-    status: Status
-    kind: str
-    seed: int
-    examples: int  # that passed or failed, without those of the shrinking
-    unsupported: int
-    inconclusive: int
-    covered: Mapping[str, tuple[Any, ...]]  # the values that each key took in passing examples
-    compared: tuple[str, ...]  # the outputs that every passing example had
-    failure: SweepFailure | None = None
-
-    def __bool__(self) -> bool:
-        return self.status == "pass"
-
-    def __str__(self) -> str:
-        from ..report.text import format_sweep
-
-        return format_sweep(self)
+def measure(result: Result, output: OutputResult) -> str:
+    if math.isinf(output.score):
+        return "" if output.wrong_shape else "not finite"
+    return f"{times(output.score)} {'rounding noise' if result.rule == 'noise' else 'the tolerance'}"
 
 
-@dataclass(frozen=True)
-class BlindSpot:
-    fault: str
-    reason: str
-    remedy: str
+def describe_case(result: Result) -> str:
+    shape = " ".join(f"{letter}={size}" for letter, size in result.shape.items())
+    return f"{result.kind}, {result.precision}, {shape}" if result.kind else ""
 
 
-@dataclass(frozen=True)
-class CauseCoverage:
-    cause: str
-    caught_by: tuple[str, ...]  # cases that would fail
-    blind_spots: tuple[BlindSpot, ...]
+def details(result: Result, verbose: bool) -> list[str]:
+    lines = findings(result)
+    shown = [output for output in result.outputs if verbose or output.status != "pass"]
+    if not verbose:
+        shown.sort(key=lambda output: output.status != "fail")
+    left = 0 if verbose else max(0, len(shown) - MOST_OUTPUTS)
+    if shown := shown[: len(shown) - left]:
+        width = max(len(output.name) for output in shown)
+        if lines:
+            lines.append("")
+        for output in shown:
+            cells = [output.name.ljust(width), measure(result, output), output.detail]
+            if verbose and not output.wrong_shape:
+                cells.insert(2, f"relative RMS error {output.relative_rms_error:.2g}")
+            lines.append("   ".join(filter(None, cells)))
+    if left:
+        lines.append(f"and {left} more outputs; -v lists them")
+    lines += [f"note: {note}" for note in result.notes]
+    if verbose and result.settings:
+        lines.append(f"oracle: {result.oracle}, in float64")
+        lines += [f"{toml_line(key, value)}  # {source}" for key, (value, source) in result.settings.items()]
+    return lines
 
 
-@dataclass(frozen=True)
-class Audit:
-    causes: tuple[CauseCoverage, ...]
-    cases: int
-    skipped: tuple[Result, ...]  # cases that could not be read
-
-    @property
-    def percent(self) -> float:
-        """The share of the causes that have no blind spot."""
-        return 100 * sum(not cause.blind_spots for cause in self.causes) / max(len(self.causes), 1)
+def format_result(result: Result, *, verbose: bool = False, colour: bool = False) -> str:
+    title = f"{result.path}  ({describe_case(result)})" if result.kind else result.path
+    return block(result.status, colour, title, details(result, verbose))

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import CaseError
 from ..formats.files import read_text
-from .keys import Stated, Statement, state
+from .stated import Stated, Statement, state
 
 FILE_NAME = "parity.toml"
 _parse = functools.lru_cache(maxsize=256)(tomllib.loads)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checking import Options, check_folder
+from ..checking import check_folder
 from ..errors import CaseError, Unsupported
 from ..folders.find import Folder, lone_folder
 from ..formats.files import read_arrays
 from ..models.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
-from ..models.transformer.values import Example, make_arrays
+from ..options import Options
 from ..results.cases import Result
-from ..settings.keys import override, state
+from ..settings.stated import override, state
+from .example import Example, make_arrays
 from .space import Choice, Space
 from .subjects import Subject
 

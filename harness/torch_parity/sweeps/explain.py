@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..checking import Options, check_folder
-from ..report.text import describe_case
-from ..results.cases import Result
+from ..checking import check_folder
+from ..options import Options
+from ..results.cases import Result, describe_case
 from .attempt import Attempt, case_folder
 from .space import SHAPE
 
@@ -21,20 +21,20 @@ def _is_broken(one: Attempt) -> bool:
     return one.result is not None and bool(one.result.error)
 
 
-def _telling(one: Attempt) -> tuple[bool, int, int]:
+def _clarity(one: Attempt) -> tuple[bool, int, int]:
     """Ordinary values, every size above 2, and no larger than that needs."""
     sizes = [one.settings[key] for key in SHAPE]
     return one.settings["values"] != "large", sum(size > 2 for size in sizes), -sum(sizes)
 
 
 def explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Result | None:
-    """The smallest case's result, with the causes that the two most telling failures share."""
+    """The smallest case's result, with the causes that the two clearest failures share."""
     if _is_broken(smallest):
         return smallest.result
     # A subject that has begun to crash or hang is not run further.
     later = itertools.takewhile(lambda one: not _is_broken(one), itertools.islice(more, MORE_EXAMPLES))
     failures = [first, *itertools.islice((one for one in later if one.failed), ENOUGH_FAILURES)]
-    witnesses = sorted((one for one in failures if not _is_broken(one)), key=_telling, reverse=True)[:2]
+    witnesses = sorted((one for one in failures if not _is_broken(one)), key=_clarity, reverse=True)[:2]
     result = _diagnosed(smallest)
     if not witnesses:
         return result

@@ -6,57 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CaseError, did_you_mean
-from ..naming.structure import DECODERS, SINGLE_LAYERS
-from ..settings.keys import (
-    ACTIVATIONS,
-    KIND_DEFAULTS,
-    LANGUAGE_MODELS,
-    MASK_STYLES,
-    PARSERS,
-    VALUE_STYLES,
-    Settings,
-    state,
-)
+from ..models.kinds import MODELS
+from ..models.model import DIMENSIONS, Model
+from ..settings.keys import KEYS
+from ..settings.stated import state
 
 Choice = dict[str, Any]  # one value for each key of `Space.options`
 
 SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
-MOST_OPERATIONS, MOST_WIDTH = 3e7, 200  # of one example, with each size that the user chose counted as at most usual
+# An example stays below these, with each size that the user chose counted as at most its usual value. Then 100 of them
+# take a plain C++ program about a second.
+MOST_OPERATIONS, MOST_WIDTH = 3e7, 200
 _USUAL = {"query_len": 16, "key_len": 16, "num_heads": 2, "head_dim": 8, "dim_feedforward": 32}
 _USUAL |= {"batch": 2, "num_layers": 2}
-HEAVY_OPERATIONS, ALWAYS_DRAWN = 1e9, 4  # past the first, with the user's real sizes, the others stay within the second
+# Once the user's real sizes make an example this heavy, the other sizes stay small.
+HEAVY_OPERATIONS, SMALL_SIZE = 1e9, 4
 LARGEST_DIMENSION = 2**16
-_EDGES = [edge + step for edge in (8, 16, 32, 64) for step in (-1, 0, 1)]
-_LENGTHS = [*range(1, 71), *[1, 2, 3, 4, 5, 6] * 9, *_EDGES * 8, *[33, 65] * 4]
-# A value is drawn as often as it is listed.
-_DIMENSIONS: dict[str, list[int]] = {
-    "query_len": _LENGTHS,
-    "key_len": _LENGTHS,
-    "num_heads": [*[1, 2, 3] * 4, *[4, 5] * 2, 6, 7, 8, 8, 9, 9, 10, 11, 12, 12, 16],
-    "num_kv_heads": [*range(1, 17), 2, 2, 3],
-    "head_dim": [*range(1, 21), *[1, 2, 3, 4, 5, 6, 7, 8, 9] * 3, 16, 17, 24, 31, 32, 33, 33, 63, 64, 65],
-    "batch": [0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 5],
-    "num_layers": [1, 2, 2, 3, 3, 4],
-    "dim_feedforward": [*range(1, 71), *[1, 2, 3, 5, 6, 10, 12] * 2, *_EDGES * 2, 127, 128, 129],
-    "vocab_size": [*range(2, 71), *_EDGES],
-}
-_FEATURES: dict[str, Sequence[Any]] = {
-    "kdim": range(1, 34),
-    "vdim": range(1, 34),
-    "bias": (True, False),
-    "self_attention": (False, True),
-    "batch_first": (True, False),
-    "is_causal": (False, True),
-    "causal_align": ("top_left", "bottom_right"),
-    "norm_first": (False, True),
-    "activation": ACTIVATIONS,
-    "attn_mask": MASK_STYLES,
-    "key_padding_mask": MASK_STYLES,
-    "add_zero_attn": (False, True),
-    "sliding_window": (0, 1, 2, 3, 5, 8, 16),
-    "position_offset": (0, 1, 2, 7, 100),
-    "rope_pairing": ("halves", "neighbours"),
-}
 _NOT_FOR_SWEEPS = {
     "embed_dim": "It is num_heads times head_dim: set those.",
     "seed": "Use --seed.",
@@ -64,13 +29,11 @@ _NOT_FOR_SWEEPS = {
     "raw": "Have the program write .npy files, or add [raw] to the parity.toml that it is given.",
     "names": "Have the program write canonical names, or add [names] to the parity.toml that it is given.",
 }
-_ALWAYS_STATED = ("batch_first", "is_causal", "norm_first", "activation", "layer_norm_eps")
-_ROTARY = ("rope_base", "rope_pairing", "position_offset", "sliding_window")
 
 
 @dataclass(frozen=True)
 class Space:
-    kind: str
+    model: Model
     fixed: Mapping[str, Any]
     options: Mapping[str, Sequence[Any]]  # the simplest first; in the order of drawing
     ranges: Mapping[str, range]  # of keys whose options are only a selection
@@ -78,14 +41,7 @@ class Space:
 
     def settings(self, choice: Choice) -> dict[str, Any]:
         """Everything that the example's `parity.toml` states, but its seed."""
-        stated = {**self.fixed, **choice}
-        width = stated["num_heads"] * stated["head_dim"]
-        implied = {"key_len": stated["query_len"], "embed_dim": width, "dim_feedforward": 0, "num_layers": 1}
-        if self.kind == "mha":
-            implied |= {"kdim": width, "vdim": width}
-        if stated.get("self_attention") and self.kind == "mha":
-            stated |= {key: implied[key] for key in ("key_len", "kdim", "vdim")}
-        return {"kind": self.kind} | stated | {key: value for key, value in implied.items() if key not in stated}
+        return {"kind": self.model.kind} | self.model.complete({**self.fixed, **choice})
 
     def allows(self, choice: Choice) -> bool:
         """Whether the keys that are not chosen yet can still make it a valid model."""
@@ -97,9 +53,7 @@ class Space:
             heads % count for heads in possible("num_heads") for count in possible("num_kv_heads")
         ):
             return False
-        stated = {**self.fixed, **choice}
-        windowed = self.kind == "mha" and stated.get("sliding_window")
-        if (windowed or stated.get("causal_align") == "bottom_right") and "key_len" in self.options:
+        if "key_len" in self.options and self.model.needs_a_key_for_each_query({**self.fixed, **choice}):
             return bool(min(possible("query_len")) <= max(possible("key_len")))
         return True
 
@@ -108,7 +62,7 @@ class Space:
         for key, options in self.options.items():
             if len(options) > 1:
                 valid = {value for value in set(options) if self.allows(choice | {key: value})}
-                if key in _DIMENSIONS and key not in self.chosen:
+                if key in DIMENSIONS and key not in self.chosen:
                     valid = {value for value in valid if self._is_light(choice, key, value)} or {min(valid)}
                 options = [value for value in options if value in valid]
             choice[key] = pick(options)
@@ -119,28 +73,15 @@ class Space:
         usual = size | {name: min(size[name], _USUAL[name]) for name in self.chosen & _USUAL.keys() & size.keys()}
         if usual["num_heads"] * usual["head_dim"] > MOST_WIDTH or self._operations(usual) > MOST_OPERATIONS:
             return False
-        return value <= ALWAYS_DRAWN or self._operations(size) <= HEAVY_OPERATIONS
+        return value <= SMALL_SIZE or self._operations(size) <= HEAVY_OPERATIONS
 
     def _operations(self, size: Choice) -> int:
         queries, keys = size["query_len"], size["key_len" if "key_len" in size else "query_len"]
         width = size["num_heads"] * size["head_dim"]
         scores = size["num_heads"] * queries * keys * (size["head_dim"] + 30)
         linears = max(queries, keys) * width * (4 * width + 2 * size.get("dim_feedforward", 0))
-        attentions = size.get("num_layers", 1) * (1 + (self.kind in DECODERS) + (self.kind == "transformer"))
-        return int(max(1, size["batch"]) * attentions * (scores + linears))
-
-
-def _applies(key: str, kind: str) -> bool:
-    return {
-        "key_len": kind == "mha" or kind in DECODERS,
-        "num_kv_heads": kind in ("mha", "llama"),
-        "num_layers": kind not in ("mha", *SINGLE_LAYERS),
-        "dim_feedforward": kind != "mha",
-        "vocab_size": kind in LANGUAGE_MODELS,
-        "self_attention": kind == "mha",
-        "kdim": kind == "mha",
-        "vdim": kind == "mha",
-    }.get(key, True)
+        attentions = size.get("num_layers", 1) * self.model.attentions_per_layer
+        return int(max(1, size["batch"]) * attentions * (scores + (linears if self.model.has_projections else 0)))
 
 
 def parse_vary(argument: str) -> tuple[str, Sequence[Any] | None]:
@@ -158,40 +99,34 @@ def _from_range(key: str, span: range) -> list[int]:
     """The usual values that lie in it, its ends, powers of two and their neighbours, and an even spread."""
     edges = [2**power + step for power in range(7, 17) for step in (-1, 0, 1)]
     spread = span[:: max(1, len(span) // 64) | 1]
-    return [value for value in (*_DIMENSIONS.get(key, ()), *edges * 4, *spread, span[0], span[-1]) if value in span]
+    return [value for value in (*KEYS[key].sweep, *edges * 4, *spread, span[0], span[-1]) if value in span]
 
 
 def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str], source: str) -> Space:
     def valid(key: str, value: Any) -> Any:
-        if key in _DIMENSIONS and re.search(r",|\.\.", str(value)):
+        if key in DIMENSIONS and re.search(r",|\.\.", str(value)):
             raise CaseError(f"{source}: {key} can be fixed to one value only. For several, use --vary {key}={value}.")
         value = state({key: value}, source)[key].value
         if key in _NOT_FOR_SWEEPS:
             raise CaseError(f"{source}: a sweep cannot take {key}. {_NOT_FOR_SWEEPS[key]}")
-        if (key in _DIMENSIONS or key in ("kdim", "vdim")) and not (key != "batch") <= value <= LARGEST_DIMENSION:
+        if (key in DIMENSIONS or key in ("kdim", "vdim")) and not (key != "batch") <= value <= LARGEST_DIMENSION:
             raise CaseError(f"{source}: {key} must be from {int(key != 'batch')} to {LARGEST_DIMENSION}, not {value}.")
         return value
 
     given = {key: valid(key, value) for key, value in fixed.items()}
-    kind = given.pop("kind")
-    defaults = Settings(**KIND_DEFAULTS.get(kind, {}))
-    stated = {key: getattr(defaults, key) for key in _ALWAYS_STATED + _ROTARY * (kind == "llama")}
-    stated |= {"precision": "float32", "bias": kind != "llama", "attn_mask": "none", "key_padding_mask": "none"}
-    options: dict[str, list[Any]] = {key: sorted(values) for key, values in _DIMENSIONS.items()}
-    if kind != "llama":
-        del options["num_kv_heads"]
-    options["values"] = (
-        ["normal"] * (7 if kind == "mha" else 5) + ["small"] * (1 if kind == "mha" else 2) + ["large"] * 2
-    )
+    model = MODELS[given.pop("kind")]
+    stated = model.sweep_defaults() | {"precision": "float32", "attn_mask": "none"}
+    usual = model.sweep_options()
+    options = dict(usual)
 
     wanted = vary if isinstance(vary, Mapping) else dict.fromkeys([vary] if isinstance(vary, str) else vary)
     for key, values in wanted.items():
         if key in given or key in ("kind", "gradients", "ignore"):
             raise CaseError(f"{source}: {key} is fixed, so it cannot vary.")
         if values is None:
-            values = _DIMENSIONS.get(key) or _FEATURES.get(key) or (VALUE_STYLES if key == "values" else None)
+            values = usual.get(key) or (KEYS[key].sweep if key in KEYS else None) or None
         if values is None:
-            advice = f" List them, as in {key}=A,B." if key in PARSERS else did_you_mean(key, PARSERS)
+            advice = f" List them, as in {key}=A,B." if key in KEYS else did_you_mean(key, KEYS)
             raise CaseError(f"{source}: {key} has no values of its own to vary over.{advice}")
         if isinstance(values, str) or not isinstance(values, Iterable) or not values:
             raise CaseError(f"{source}: {key} needs a list or a range with at least one value, not {values!r}.")
@@ -201,21 +136,21 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
         found = [valid(key, value) for value in values]
         simplest = stated.get(key, "none")
         options[key] = sorted(found, key=lambda value: value if type(value) is int else value != simplest)
-    options |= {key: [given.pop(key)] for key in (*_DIMENSIONS, "kdim", "vdim", "values") if key in given}
+    options |= {key: [given.pop(key)] for key in (*DIMENSIONS, "kdim", "vdim", "values") if key in given}
 
     if (stated | given).get("rope_base") or "rope_base" in options:
         options["head_dim"] = [size for size in options["head_dim"] if size % 2 == 0]
         if not options["head_dim"]:
             raise CaseError(f"{source}: rotary positions need an even head_dim.")
-    if given.get("self_attention") and kind == "mha":
+    if given.get("self_attention") and "self_attention" in model.keys:
         if "key_len" in fixed or "key_len" in wanted:
             raise CaseError(f"{source}: in self-attention key_len equals query_len. Set or vary that.")
         del options["key_len"]
     chosen = frozenset([*fixed, *(key for key, values in wanted.items() if values is not None)])
-    sizes = sorted((key for key in _DIMENSIONS if key in options), key=lambda key: key not in chosen)
-    order = [*(key for key in options if key not in _DIMENSIONS), *sizes]
+    sizes = sorted((key for key in DIMENSIONS if key in options), key=lambda key: key not in chosen)
+    order = [*(key for key in options if key not in DIMENSIONS), *sizes]
     ranges = {key: span for key, span in wanted.items() if isinstance(span, range) and key != "head_dim"}
-    space = Space(kind, stated | given, {key: options[key] for key in order if _applies(key, kind)}, ranges, chosen)
+    space = Space(model, stated | given, {key: options[key] for key in order if key in model.keys}, ranges, chosen)
     if not all(any(space.allows({key: value}) for value in values) for key, values in space.options.items()):
         raise CaseError(
             f"{source}: no shape fits. num_kv_heads must divide num_heads, "

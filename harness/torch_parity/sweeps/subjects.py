@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import CaseError, Unsupported
 from ..formats.precision import Array
 from ..formats.stored import from_memory
-from ..models.transformer.values import Example
+from .example import Example
 
 Function = Callable[[dict[str, Array], dict[str, Any]], Any]
 UNSUPPORTED_EXIT = 77
@@ -26,7 +26,7 @@ STDERR_BYTES, STDERR_LINES = 4000, 15
 
 
 @dataclass(frozen=True)
-class Ran:
+class RunOutcome:
     problem: str = ""  # why the run itself is a failure
     stderr: str = ""  # its end
 
@@ -44,7 +44,7 @@ class Command:
         line = [re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), word) for word in self.words]
         return line if any("{dir}" in word for word in self.words) else [*line, folder]
 
-    def __call__(self, folder: str, example: Example) -> Ran:
+    def __call__(self, folder: str, example: Example) -> RunOutcome:
         line = self.command_line(folder, example.settings)
         with tempfile.TemporaryFile() as stderr:  # a pipe would stay open as long as any grandchild lives
             try:
@@ -52,22 +52,21 @@ class Command:
                     line, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=stderr, start_new_session=True
                 )
             except OSError as error:
-                hint = f" Write ./{line[0]} for a program in this folder." * (
-                    os.sep not in line[0] and os.path.isfile(line[0])
-                )
+                is_here = os.sep not in line[0] and os.path.isfile(line[0])
+                hint = f" Write ./{line[0]} for a program in this folder." if is_here else ""
                 raise CaseError(f"{shlex.quote(line[0])} cannot be started: {error.strerror}.{hint}") from None
             timed_out = self._wait(process)
             stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - STDERR_BYTES))
             tail = "\n".join(stderr.read(STDERR_BYTES).decode(errors="replace").splitlines()[-STDERR_LINES:])
         status = process.returncode
         if timed_out:
-            return Ran(f"The command timed out: it did not finish in {self.timeout:g} s.", tail)
+            return RunOutcome(f"The command timed out: it did not finish in {self.timeout:g} s.", tail)
         if status == UNSUPPORTED_EXIT:
             raise Unsupported
         if status < 0:
             name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-            return Ran(f"The command crashed with {name} ({signal.strsignal(-status)}).", tail)
-        return Ran(f"The command exited with status {status}." if status else "", tail)
+            return RunOutcome(f"The command crashed with {name} ({signal.strsignal(-status)}).", tail)
+        return RunOutcome(f"The command exited with status {status}." if status else "", tail)
 
     def _wait(self, process: "subprocess.Popen[bytes]") -> bool:
         """Whether it timed out. However it ends, its whole process group ends with it."""
@@ -97,21 +96,21 @@ class Call:
     function: Function
     self_export: bool
 
-    def __call__(self, folder: str, example: Example) -> Ran:
+    def __call__(self, folder: str, example: Example) -> RunOutcome:
         try:
             returned = self.function(dict(example.arrays), dict(example.settings))
         except Unsupported:
             raise
         except Exception as error:
             frames = traceback.format_tb(error.__traceback__)[1:][-4:]
-            return Ran(f"The function raised {type(error).__name__}: {error}", "".join(frames).rstrip())
+            return RunOutcome(f"The function raised {type(error).__name__}: {error}", "".join(frames).rstrip())
         try:
             for stored in from_memory(returned if isinstance(returned, Mapping) else {"y": returned}):
                 if (name := stored.origin.key.replace("/", ".")) not in example.arrays:
                     np.save(os.path.join(folder, f"{name}.npy"), stored.read())
         except CaseError as error:
-            return Ran(f"The function's result cannot be judged: {error}")
-        return Ran()
+            return RunOutcome(f"The function's result cannot be judged: {error}")
+        return RunOutcome()
 
 
 Subject = Command | Call

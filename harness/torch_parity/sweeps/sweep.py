@@ -14,7 +14,7 @@ from dataclasses import replace
 from .. import atomic
 from ..errors import CaseError
 from ..progress import track
-from ..results.cases import SweepFailure, SweepResult
+from ..results.sweeps import SweepFailure, SweepResult
 from .attempt import Attempt, attempt
 from .drawing import draws
 from .explain import explained
@@ -43,7 +43,9 @@ def run_sweep(
     counts: Counter[str] = Counter()
     passed: list[Attempt] = []
     failure = None
-    varied = [key for key in space.options if key != "values"] + ["values"] * (not subject.self_export)
+    varied = [key for key in space.options if key != "values"]
+    if not subject.self_export:
+        varied.append("values")
     with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
         run = functools.partial(attempt, subject, space, scratch)
         attempts = itertools.starmap(run, draws(space, seed))
@@ -53,7 +55,7 @@ def run_sweep(
                 passed.append(outcome)
                 continue
             smallest, passes_with = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
-            path = _keep(smallest.folder, save, f"{space.kind}-{seed}")
+            path = _keep(smallest.folder, save, f"{space.model.kind}-{seed}")
             result = explained(smallest, outcome, attempts) if diagnose else smallest.result
             assert result is not None
             if result.error and smallest.stderr:
@@ -67,7 +69,7 @@ def run_sweep(
     names = [[output.name for output in one.result.outputs] for one in passed if one.result]
     return SweepResult(
         "fail" if failure else "pass" if 2 * len(passed) >= examples else "inconclusive",
-        space.kind,
+        space.model.kind,
         seed,
         examples=len(passed) + bool(failure),
         unsupported=counts["unsupported"],

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..checking import load_case, named_failures
 from ..diagnosis.causes import CAUSES
 from ..diagnosis.causes.entry import Cause, Need, Variant
 from ..diagnosis.probe import KEPT_BYTES, try_changes
 from ..errors import CaseError
 from ..folders.find import Folder
 from ..formats.precision import round_to
+from ..models.build import load_case
 from ..models.model import Case
 from ..models.tensors import Tensors
-from ..models.transformer.parts import split_at_hidden_states
 from ..progress import track
-from ..report.text import times
-from ..results.cases import Audit, BlindSpot, CauseCoverage, Result
+from ..results.audits import Audit, BlindSpot, CauseCoverage
+from ..results.cases import Result
+from ..results.text import times
 from ..verdict.expectation import Expectation
-from ..verdict.host import isolated
+from ..verdict.host import isolated, named_failures
 from ..verdict.judge import judge
 
 
@@ -55,7 +55,7 @@ def _audit_case(case: Case, path: str, tallies: dict[Cause, _Tally]) -> None:
             named = [(one.audited_as or one.what, one) for one in cause.variants(case) if one.audited_as is not None]
             open_faults += [(tally, name, variant) for name, variant in named if name not in tally.caught]
     with isolated(case):
-        for part in split_at_hidden_states(case) if open_faults else ():
+        for part in case.model.parts(case) if open_faults else ():
             tensors = Tensors(case.weights, KEPT_BYTES)
             expectation = Expectation(part, tensors=tensors)
             for tally, name, variant in track(open_faults, "planting faults"):
@@ -92,7 +92,8 @@ def _coverage(cause: Cause, tally: _Tally) -> CauseCoverage:
         elif score:
             reason = f"it hides in {precision} rounding noise, at {times(score)} of what would fail"
             remedy = "use weights near 1/sqrt(fan-in), and inputs and biases near 1"
-            remedy += ", or add a float32 case" * (precision not in ("float32", "float64"))
+            if precision not in ("float32", "float64"):
+                remedy += ", or add a float32 case"
         else:
             reason = "it changes no output of these cases"
             remedy = "use random values everywhere, and make batch, lengths, head count and head size all differ"

@@ -1,9 +1,7 @@
 """Finds settings under which a case passes, with the search that diagnoses failures."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -11,24 +9,16 @@ from ..diagnosis.diagnose import prepare_search
 from ..diagnosis.subtle import find_subtle_fault
 from ..errors import CaseError
 from ..formats.stored import Stored
-from ..models.build import build_case
-from ..models.model import Case
+from ..models.build import build_case, model_of
+from ..models.model import MOST_HEADS, Case, Guess
 from ..progress import track
-from ..settings.keys import Stated, override, state
+from ..settings.stated import Stated, override, state
 from ..verdict.expectation import Expectation
 from ..verdict.host import isolated
 from ..verdict.judge import difference, judge
 
-MOST_HEADS = 128
-MOST_STEPS = 6
-STARTS = 3
-Guess = dict[str, Any]
-# Settings without which a case may not be readable at all.
-_READINGS: dict[str, list[Any]] = {
-    "batch_first": [False],
-    "mask_true": ["ignore", "attend"],
-    "weight_layout": ["in_out", "out_in"],
-}
+MOST_STEPS = 6  # settings that are added one after the other
+STARTS = 3  # first guesses that are followed up
 
 
 class Conventions:
@@ -45,20 +35,10 @@ class Conventions:
             except CaseError:
                 continue
 
-    def _head_counts(self) -> list[Guess]:
-        return [{}] if "num_heads" in self._stated else [{}, *({"num_heads": n} for n in range(1, MOST_HEADS + 1))]
-
     def starts(self) -> list[Guess]:
         """Guesses under which the case can be read at all, the nearest output first. Raises if there is none."""
-        choices = [
-            [{}, *({key: value} for value in values if key not in self._stated)] for key, values in _READINGS.items()
-        ]
-        for parts in sorted(itertools.product(*choices), key=lambda parts: sum(map(len, parts))):
-            base = {key: value for part in parts for key, value in part.items()}
-            found = list(self._readable(base | heads for heads in self._head_counts()))
-            if found and "num_heads" not in found[0][0]:
-                return [base]
-            if found:
+        for rivals in model_of(self._arrays, self._stated).readings(self._stated):
+            if found := list(self._readable(iter(rivals))):
                 distances = [self._distance(case) for _, case in track(found, "trying head counts")]
                 return [found[index][0] for index in np.argsort(distances, kind="stable")[:STARTS]]
         self.case({} if "num_heads" in self._stated else {"num_heads": 1})
@@ -68,7 +48,7 @@ class Conventions:
         with isolated(case):
             exact = Expectation(case).exact
         return sum(
-            math.inf if out.values is None else float(np.abs(difference(case, out, out.values, exact[out.name])).mean())
+            math.inf if out.values is None else float(np.abs(difference(out, out.values, exact[out.name])).mean())
             for out in case.outputs
         )
 
@@ -103,5 +83,5 @@ class Conventions:
         return None
 
     def matching_head_counts(self, guess: Guess) -> list[int]:
-        guesses = (guess | heads for heads in self._head_counts() if heads)
+        guesses = (guess | {"num_heads": heads} for heads in range(1, MOST_HEADS + 1))
         return [other["num_heads"] for other, case in self._readable(guesses) if self.passes(case)]

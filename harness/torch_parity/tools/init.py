@@ -5,13 +5,13 @@ import os
 import re
 
 from .. import atomic
-from ..checking import named_failures
 from ..errors import CaseError
-from ..folders.contents import read_folder
 from ..folders.find import Folder
-from ..naming.names import Unknown, place, suggest
-from ..settings.keys import stated_value
+from ..models.build import read_folder
+from ..naming.names import UnknownArray, place, suggest
+from ..settings.stated import stated_value
 from ..settings.toml_file import FILE_NAME, toml_line
+from ..verdict.host import named_failures
 from .conventions import Conventions
 
 CONFIRM = """\
@@ -93,7 +93,7 @@ def _settings(conventions: Conventions) -> list[str]:
     return lines
 
 
-def _names_table(unknown: list[Unknown]) -> list[str]:
+def _names_table(unknown: list[UnknownArray]) -> list[str]:
     """One line for each module, with {n} for its layer."""
     in_layer = any(re.search(words, item.spelling) for item in unknown for words in _LAYER_WORDS.values())
     entries: dict[str, str | None] = {}

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from ..formats.precision import FORMATS, Array
-from ..models import evaluate as forward
-from ..models.model import Case, Output
+from ..models import evaluate
+from ..models.model import Case
+from ..models.outputs import Output
 from ..models.tensors import Tensors
 from ..numerics.run import Patch
 from .backward_noise import BackwardNoise
@@ -41,7 +42,9 @@ class Expectation:
     def __init__(self, case: Case, changes: Sequence[Patch] = (), tensors: Tensors | None = None) -> None:
         self.case, self.changes = case, tuple(changes)
         self.tensors = tensors or Tensors(case.weights)
-        self.exact = forward.by_equations(case, self.tensors, changes) if changes else forward.exact(case, self.tensors)
+        self.exact = (
+            evaluate.by_equations(case, self.tensors, changes) if changes else evaluate.exact(case, self.tensors)
+        )
         self._levels: list[Level] = []
         self._runs = 0
         self._squares: dict[str, Array] = {}
@@ -81,7 +84,7 @@ class Expectation:
         if case.wants_gradients:
             tokens = dims.batch * max(dims.queries, dims.keys)
             patches += BackwardNoise(self._rounding, tokens, dims.head_dim).patches()
-        return forward.by_equations(case, self.tensors, patches, working_type(case))
+        return evaluate.by_equations(case, self.tensors, patches, working_type(case))
 
     def _add_runs(self, count: int) -> None:
         for batch in self.deviations(count):

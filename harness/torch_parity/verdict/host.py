@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..errors import CaseError
 from ..models.model import Case
 
 _lock = threading.RLock()  # the modules are shared, and so are the switches
@@ -37,3 +38,17 @@ def isolated(case: Case) -> Iterator[None]:
         finally:
             for set_, before in changed:
                 set_(before)
+
+
+@contextlib.contextmanager
+def named_failures() -> Iterator[None]:
+    """Turn what the machine can refuse into errors of the case, so that the other cases still run."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except OSError as error:
+        raise CaseError(f"{error.filename or 'A file'} cannot be read: {error.strerror or error}.") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):  # how torch runs out of memory
+            raise
+        raise CaseError("There is not enough memory for this case. Export a shorter or narrower one.") from None

@@ -8,8 +8,10 @@ import numpy as np
 
 from ..errors import CaseError
 from ..formats.precision import Array
-from ..models.model import Case, Output
-from ..results.cases import OutputResult, Status
+from ..models.model import Case
+from ..models.outputs import Output
+from ..results.cases import OutputResult
+from ..results.text import Status
 from .expectation import STAGES, Expectation, Level
 from .scale import outlier_limit, token_rms
 
@@ -53,19 +55,19 @@ def allclose_tolerance(case: Case, exact: Array) -> Array:
     return np.maximum(tolerance, np.finfo(np.float64).tiny)
 
 
-def difference(case: Case, output: Output, values: Array, exact: Array) -> Array:
+def difference(output: Output, values: Array, exact: Array) -> Array:
     error: Array = values.astype(np.float64) - exact
-    if (compared := case.compared(output)) is not None:
-        poisonous = case.must_be_finite(output) & ~np.isfinite(values)
-        error = np.where(compared | poisonous, error, 0)
+    if (rows := output.rows) is not None:
+        poisonous = ~rows.may_be_nan & ~np.isfinite(values)
+        error = np.where(~rows.left_out | poisonous, error, 0)
     if not math.isfinite(error.sum()):
         broken = ~np.isfinite(error)
         error[broken] = np.where(np.isfinite(values) == np.isfinite(exact), 0, np.inf)[broken]
     return error
 
 
-def rms_of_compared(case: Case, output: Output, z: Array) -> float:
-    compared = case.compared(output)
+def rms_of_compared(output: Output, z: Array) -> float:
+    compared = output.compared
     count = z.size if compared is None else z.size * float(compared.mean())
     return math.sqrt(np.square(z.reshape(-1)).sum() / max(count, 1))
 
@@ -86,7 +88,7 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, a
         if given is None:
             settled[output.name] = Comparison(output, "fail", math.inf)
             continue
-        error = difference(case, output, given, exact)
+        error = difference(output, given, exact)
         if uses_allclose(case):
             z = error / allclose_tolerance(case, np.nan_to_num(exact))
             score = float(np.abs(z).max())
@@ -96,7 +98,7 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, a
 
     for level in expectation.levels() if pending else ():
         for output, error in pending:
-            one = _compare(case, output, error, level)
+            one = _compare(output, error, level)
             is_last = level.runs == STAGES[-1][0]
             if one.score <= PASS_AT[level.runs] * aim or is_last or _is_gross(expectation, one, level):
                 settled[output.name] = one
@@ -106,7 +108,7 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, a
     return comparisons if uses_allclose(case) else _mark_inconclusive(expectation, comparisons)
 
 
-def _compare(case: Case, output: Output, error: Array, level: Level) -> Comparison:
+def _compare(output: Output, error: Array, level: Level) -> Comparison:
     sigma = level.sigma[output.name]
     z = error / sigma
     status: Status = "pass"
@@ -114,7 +116,7 @@ def _compare(case: Case, output: Output, error: Array, level: Level) -> Comparis
         unknown = ~np.isfinite(sigma)
         z[unknown] = 0 if level.runs else np.where(error[unknown], np.inf, 0)
         status = "inconclusive" if error[unknown].any() else "pass"
-    score = max(float(np.abs(z).max()) / MAX_Z, rms_of_compared(case, output, z) / RMS_Z)
+    score = max(float(np.abs(z).max()) / MAX_Z, rms_of_compared(output, z) / RMS_Z)
     return Comparison(output, status if score <= 1 else "fail", score, error, z, level.runs)
 
 
@@ -161,7 +163,7 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
 
 def _compared_sizes(expectation: Expectation, output: Output) -> Array:
     sizes: Array = np.abs(expectation.exact[output.name])
-    compared = expectation.case.compared(output)
+    compared = output.compared
     return sizes if compared is None else sizes * compared
 
 

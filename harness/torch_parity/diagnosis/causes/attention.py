@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ...models.model import Case
 from ...numerics import equations, steps
-from ...numerics.equations import Context
+from ...numerics.attention import Context
 from ...numerics.masks import Mask
 from ...numerics.run import Run, Step
 from . import needs
@@ -31,7 +31,7 @@ def _scales(case: Case) -> Iterator[Variant]:
         yield setting("scores are divided by sqrt(D)", scale=d**-0.5).audited(None)
     if case.settings.scale_by_layer:
         yield setting("scores are not divided by the layer's number", scale_by_layer=False)
-    elif case.settings.kind == "gpt2":
+    elif case.adds_positions:  # an option of GPT-2
         yield setting("scores are also divided by the layer's number", scale_by_layer=True).audited(None)
 
 
@@ -201,7 +201,7 @@ CAUSES = [
         "uses only the first L of S keys",
         "Loop over all S keys, not over the number of queries",
         lambda _: [wrapping("only the first L keys are used", steps.mask_bias, _truncated)],
-        applies=lambda case: case.settings.kind == "mha" or "cross_attn" in case.masks,
+        applies=lambda case: "key_len" in case.model.keys,
         needs=(needs.MORE_KEYS,),
     ),
     Cause(
@@ -209,7 +209,7 @@ CAUSES = [
         "tiles the key/value heads instead of repeating each in place",
         "Give query head h the key/value head h / (H / KV), not h % KV",
         lambda _: [replacing("query head h uses the key/value head h % KV", steps.share_heads, _tiled)],
-        applies=lambda case: case.settings.kind == "llama" or case.kv_heads < case.dims.heads,
+        applies=lambda case: case.model.groups_heads or case.dims.kv_heads < case.dims.heads,
         needs=(needs.GROUPS,),
     ),
 ]

@@ -8,7 +8,7 @@ from ...models.model import Case
 from ...numerics import steps
 from ...numerics.run import Step
 from . import needs
-from .entry import Cause, Variant, both, by_sublayer, has_layers, wrapping
+from .entry import Cause, Variant, both, by_sublayer, wrapping
 
 _FLOOR = -1e30  # -inf minus itself is NaN
 
@@ -40,7 +40,7 @@ def _forks(case: Case) -> Iterator[Variant]:
     yield from map(_lost, ("queries", "keys", "values"))
     for pair in ("keys", "values"), ("queries", "keys"), ("queries", "values"):
         yield _lost(*pair).audited(None)
-    if has_layers(case):
+    if case.model.has_layers:
         yield from by_sublayer(case, _lost("skip connection"))
         yield from by_sublayer(case, _lost("branch"))
 
@@ -59,7 +59,7 @@ CAUSES = [
         "treats a norm's mean or variance as a constant",
         "Send the gradient through the mean and the variance too",
         _constants,
-        applies=lambda case: case.wants_gradients and has_layers(case),
+        applies=lambda case: case.wants_gradients and case.model.has_layers,
         part="norm",
     ),
     Cause(

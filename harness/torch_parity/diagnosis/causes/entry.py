@@ -89,7 +89,11 @@ def dropping(what: str, endings: tuple[str, ...]) -> Variant:
 
 
 def has_layers(case: Case) -> bool:
-    return case.settings.kind != "mha"
+    return case.model.has_layers
+
+
+def has_projections(case: Case) -> bool:
+    return case.model.has_projections
 
 
 def sublayers(case: Case) -> dict[str, str]:

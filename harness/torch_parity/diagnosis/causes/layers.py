@@ -204,7 +204,7 @@ CAUSES = [
         "activates the wrong branch of a gated MLP",
         "Compute down(activation(gate(x)) * up(x))",
         lambda _: [renaming("up_proj is activated in place of gate_proj", {"gate": "linear1", "linear1": "gate"})],
-        applies=lambda case: case.settings.kind == "llama",
+        applies=lambda case: case.model.gated,
         part="layer",
     ),
 ]

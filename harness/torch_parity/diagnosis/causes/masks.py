@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...formats.precision import Array
 from ...models.model import Case
-from ...numerics import equations, steps
+from ...numerics import steps
+from ...numerics.attention import weigh
 from ...numerics.masks import HIDING_BIAS, Mask, hidden
 from ...numerics.run import Patch, Run, Step
 from . import needs
-from .entry import Cause, Variant, both, has_layers, replacing, wrapping
+from .entry import Cause, Variant, both, replacing, wrapping
 
 
 def _changing(what: str, change: Callable[[Mask], Mask], sites: tuple[str, ...] = (), **settings: Any) -> Variant:
@@ -24,7 +25,7 @@ def _changing(what: str, change: Callable[[Mask], Mask], sites: tuple[str, ...] 
 
 def _own(case: Case, what: str, fields: dict[str, Any], **settings: Any) -> Variant:
     """A change to the mask that `is_causal` and `sliding_window` describe."""
-    sites = ("decoder.", "self_attn.") if case.encoder.layers else ("self_attn.",) if has_layers(case) else ()
+    sites = ("decoder.", "self_attn.") if case.encoder.layers else ("self_attn.",) if case.model.has_layers else ()
     return _changing(what, lambda mask: mask._replace(**fields), sites, **settings)
 
 
@@ -48,7 +49,7 @@ def _inverted(case: Case) -> Iterator[Variant]:
     if any(part.dtype == bool for part in arrays):
         other = "ignore" if case.settings.mask_true == "attend" else "attend"
         what = "True in the {} is read the other way round"
-        settings = {"mask_true": other} if case.obeys_mask_true else {}
+        settings = {"mask_true": other} if case.mask_true_applies else {}
         yield from _on_arrays(case, what, lambda part: ~part if part.dtype == bool else part, **settings)
     if any(part.dtype != bool and hidden(part).any() for part in arrays):
         what = "the {} hides the keys that it should keep, and keeps those that it should hide"
@@ -63,11 +64,11 @@ def _after_softmax(case: Case) -> Iterator[Variant]:
             whole[0] = step(mask, *block)
             return step(early(mask), *block)
 
-        def weigh(step: Step, run: Run, scores: Tensor, early_bias: Tensor | None) -> Tensor:
+        def weighed(step: Step, run: Run, scores: Tensor, early_bias: Tensor | None) -> Tensor:
             probabilities: Tensor = step(run, scores, early_bias)
             return probabilities if whole[0] is None else apply(probabilities, whole[0])
 
-        return Variant(what, (Patch(steps.mask_bias, bias), Patch(equations.weigh, weigh)), audited_as=None)
+        return Variant(what, (Patch(steps.mask_bias, bias), Patch(weigh, weighed)), audited_as=None)
 
     def zeroed(probabilities: Tensor, bias: Tensor) -> Tensor:
         return probabilities * (bias > HIDING_BIAS)

@@ -70,7 +70,7 @@ NORM_WEIGHTS = Need(
     "fill each norm's weight and bias with its own random values",
 )
 GROUPS = Need(
-    lambda case: 1 < case.kv_heads < case.dims.heads,
+    lambda case: 1 < case.dims.kv_heads < case.dims.heads,
     "no case has several groups of several heads",
     "add a case with 4 query heads and 2 key/value heads",
 )

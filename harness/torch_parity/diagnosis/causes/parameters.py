@@ -10,7 +10,7 @@ from ...models.model import Case
 from ...numerics import steps
 from ...numerics.run import Step
 from . import needs
-from .entry import Cause, Variant, dropping, has_layers, wrapping
+from .entry import Cause, Variant, dropping, has_projections, wrapping
 
 _QKV = ("w_q", "w_k", "w_v")
 
@@ -18,7 +18,9 @@ _QKV = ("w_q", "w_k", "w_v")
 def _groups(case: Case) -> dict[str, tuple[str, ...]]:
     """Sets of linear modules that may share a fault, by their description."""
     attention = (*_QKV, "w_o")
-    feed_forward = ("linear1", "linear2", *(["gate"] if case.settings.kind == "llama" else [])) * has_layers(case)
+    feed_forward: tuple[str, ...] = ()
+    if case.model.has_layers:
+        feed_forward = ("linear1", "linear2", "gate") if case.model.gated else ("linear1", "linear2")
     groups = {"every linear layer": attention + feed_forward}
     groups |= {name: (name,) for name in attention + feed_forward}
     groups["w_q, w_k and w_v"] = _QKV
@@ -82,13 +84,14 @@ CAUSES = [
         "uses one or all weights transposed, or exported column-major memory as row-major",
         "Compute x @ W.T with W as [out, in], and export W in row-major order",
         _transposed,
+        applies=has_projections,
     ),
     Cause(
         "bias-dropped",
         "leaves out one or all biases",
         "Add the bias, or do not export it",
         _biases_dropped,
-        applies=lambda case: case.settings.kind != "llama" or needs.BIASES.met(case),
+        applies=lambda case: case.model.has_biases or needs.BIASES.met(case),
         needs=(needs.BIASES,),
     ),
     Cause(
@@ -96,7 +99,9 @@ CAUSES = [
         "reads a packed projection as `[H,3,D]`",
         "Pack all queries, then all keys, then all values: [3,H,D]",
         _interleaved,
-        applies=lambda case: case.settings.kind != "llama" and case.kv_heads == case.dims.heads,
+        applies=lambda case: (
+            case.model.has_projections and not case.model.groups_heads and case.dims.kv_heads == case.dims.heads
+        ),
         needs=(needs.HEADS,),
     ),
 ]

@@ -67,6 +67,6 @@ CAUSES = [
         _bases,
         applies=_rotates,
         needs=(needs.KEYS,),
-        fits=lambda case: [Fit(lambda base: _base(case, base), 10, 1e8)] * (case.dims.keys > 2),
+        fits=lambda case: [Fit(lambda base: _base(case, base), 10, 1e8)] if case.dims.keys > 2 else [],
     ),
 ]

@@ -11,7 +11,7 @@ from ...formats.precision import FORMATS
 from ...models.model import Case
 from ...numerics import steps
 from ...numerics.run import Step
-from .entry import Cause, Variant, has_layers, wrapping
+from .entry import Cause, Variant, wrapping
 
 
 def narrower_types(case: Case) -> list[str]:
@@ -38,7 +38,7 @@ def _one_narrow_step(case: Case, name: str) -> Iterator[Variant]:
         ("the attention probabilities", steps.softmax, result),
         ("the heads' outputs", steps.mix, result),
     ]
-    if has_layers(case):
+    if case.model.has_layers:
         choices += [
             ("the activation's input and output", steps.activate, lambda step, x, kind: narrow(step(narrow(x), kind))),
             ("the activation's results", steps.activate, result),

@@ -6,18 +6,13 @@ import numpy as np
 
 from ...formats.precision import FORMATS, Array
 from ...naming.structure import Stack
-from ..model import Case, Output
-
-
-def _place(output: Output) -> int | None:
-    """How many layers lie before an output that belongs to a layer."""
-    family, _, number = output.name.partition(".")
-    return int(number) + (family == "attentions") if family in ("hidden_states", "attentions") else None
+from ..model import Case, Part
+from ..outputs import Output
 
 
 def split_at_hidden_states(case: Case) -> list[Case]:
     """Each run of layers fed with the user's own input to it, in order; then the final outputs, end to end."""
-    by_layer = [(place, output) for output in case.outputs if (place := _place(output)) is not None]
+    by_layer = [(output.depth, output) for output in case.outputs if output.depth is not None]
     if not by_layer:
         return [case]
     layers = case.stack.layers
@@ -39,9 +34,24 @@ def split_at_hidden_states(case: Case) -> list[Case]:
             main, *others = case.inputs
             inputs = {"x" if main == "input_ids" else main: feeds[start]} | {name: case.inputs[name] for name in others}
             part = replace(part, inputs=inputs, adds_positions=False)
-        parts.append(part)
-    final = tuple(output for output in case.outputs if _place(output) is None)
+        parts.append(replace(part, part=_describe(part)))
+    final = tuple(output for output in case.outputs if output.depth is None)
     return [*parts, replace(case, outputs=final)] if final else parts
+
+
+def _describe(part: Case) -> Part:
+    layers = part.stack.layers
+    if not layers:
+        return Part("the input to layer 0")
+    extras = []
+    if part.adds_positions or "input_ids" in part.inputs:
+        extras.append("the embedding")
+    if part.stack.norm:
+        extras.append("the final norm")
+    along = f" (with {' and '.join(extras)})" if extras else ""
+    if len(layers) == 1:
+        return Part(f"layer {layers[0].number}{along}", layers[0].number)
+    return Part(f"layers {layers[0].number} to {layers[-1].number}{along}")
 
 
 def _usable(case: Case, output: Output) -> Array | None:
@@ -51,7 +61,7 @@ def _usable(case: Case, output: Output) -> Array | None:
     if FORMATS[output.stored.type].roundoff > FORMATS[case.settings.precision].roundoff:
         return None
     values = output.values.astype(np.float64)
-    values[case.rows.left_out] = 0  # whatever those hold must not reach the others
+    values[case.rows.left_out[:, 0]] = 0  # whatever those hold must not reach the others
     return values if np.isfinite(values).all() else None
 
 
@@ -61,8 +71,9 @@ def first_tokens(case: Case, count: int) -> Case:
     masks = {**case.masks, "self_attn": case.masks["self_attn"].corner(count, count)}
     if "cross_attn" in masks:
         masks["cross_attn"] = masks["cross_attn"].corner(count, case.dims.keys)
+    rows = case.rows.changed(lambda flags: flags[..., :count])
     outputs = tuple(
-        output._replace(values=output.values[:, :count])
+        output._replace(values=output.values[:, :count], rows=None).leaving_out(rows)
         for output in case.outputs
         if output.role == "tokens" and output.values is not None
     )
@@ -72,7 +83,7 @@ def first_tokens(case: Case, count: int) -> Case:
         inputs={**case.inputs, main: case.inputs[main][:, :count]},
         masks=masks,
         positions=None if case.positions is None else case.positions[:, :count],
-        rows=case.rows.first(count),
+        rows=rows,
         outputs=outputs,
         upstream=None,
     )

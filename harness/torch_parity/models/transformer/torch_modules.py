@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...numerics import steps
-from ...numerics.equations import Context, score_scale
+from ...numerics.attention import Context, score_scale
 from ...numerics.masks import BLOCK_ELEMENTS, Mask, blocks
 from ...numerics.run import Run
 

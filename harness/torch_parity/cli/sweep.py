@@ -1,0 +1,32 @@
+"""`parity sweep`."""
+
+import shlex
+from argparse import Namespace
+
+from ..report.as_json import sweep_json
+from ..results.sweeps import format_sweep
+from ..results.text import EXIT_CODES
+from ..settings.stated import parse_assignments
+from ..sweeps.space import make_space, parse_vary
+from ..sweeps.subjects import make_subject
+from ..sweeps.sweep import run_sweep
+from .arguments import style
+
+
+def sweep(arguments: Namespace) -> int:
+    def rerun(seed: int) -> str:
+        added = ["--seed", str(seed)] if arguments.seed is None else []
+        return shlex.join(["parity", "sweep", *added, *arguments.argv[1:]])
+
+    fixed = {"kind": arguments.kind, "gradients": arguments.gradients, **parse_assignments(arguments.set)}
+    result = run_sweep(
+        make_subject(arguments.command, arguments.timeout, arguments.self_export),
+        make_space(fixed, dict(map(parse_vary, arguments.vary)), "the command line"),
+        examples=arguments.examples,
+        seed=arguments.seed,
+        save=arguments.save,
+        diagnose=arguments.diagnose,
+        rerun=rerun,
+    )
+    print(sweep_json(result) if arguments.json else format_sweep(result, **style(arguments)))
+    return EXIT_CODES[result.status]

@@ -1,0 +1,32 @@
+"""What the sweeps of all models draw alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..formats.precision import Array
+
+# Gains of the queries and of the keys. Their square is the spread of the scores: enough for each key to get its own
+# weight, or for exp to overflow in float32.
+SHARP, OVERFLOWING = 1.4, 9.0
+HIDDEN_SHARE = 0.3  # of the entries of a random mask
+BIAS_SPREAD = 1.5  # of the finite entries of an additive one
+
+
+class Drawing:
+    """The arrays of one example, as they are drawn."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.arrays: dict[str, Array] = {}
+        self.rng = np.random.default_rng(settings["seed"])
+        self.samples = max(1, settings["batch"])
+
+    def normal(self, scale: float, *shape: int) -> Array:
+        return self.rng.standard_normal(shape, np.float32) * scale
+
+    def mask(self, style: str, hidden: Array, bias: Array, true_attends: bool) -> Array:
+        if style == "additive":  # a lone 1.0 would be taken for a boolean mask
+            return np.where(hidden, -np.inf, np.where(abs(bias - 1) < 0.01, 0.9, bias))
+        return ~hidden if true_attends else hidden

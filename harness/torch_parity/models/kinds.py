@@ -1,0 +1,6 @@
+"""The model of each kind."""
+
+from .model import Model
+from .transformer.model import MODELS as TRANSFORMERS
+
+MODELS: dict[str, Model] = {model.kind: model for model in TRANSFORMERS}
