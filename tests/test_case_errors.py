@@ -50,9 +50,9 @@ def test_bad_arrays(problem):
     [
         ({"num_heads": None}, "num_heads is not stated"),
         ({"num_heads": 3}, "does not divide"),
-        ({"embed_dim": 9}, "the arrays have 8"),
-        ({"dim_feedforward": 12}, "the arrays have 11"),
-        ({"num_layers": 3}, "the arrays have 2"),
+        ({"embed_dim": 9}, "the arrays have embed_dim = 8"),
+        ({"dim_feedforward": 12}, "the arrays have dim_feedforward = 11"),
+        ({"num_layers": 3}, "the arrays have num_layers = 2"),
         ({"kind": "decoder"}, '"tgt"'),
         ({"ignore": ["y"]}, "no output"),
     ],

@@ -90,7 +90,7 @@ def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
         ("llama", {"num_key_value_heads": 4}, "num_kv_heads = 4"),
         ("llama", {"head_dim": 8}, "head_dim = 8"),
         ("llama", {"vocab_size": 30}, "vocab_size = 30"),
-        ("llama", {"attention_bias": True}, "k_proj.bias"),
+        ("llama", {"attention_bias": True}, "q_proj.bias"),
         ("llama", {"mlp_bias": True}, "mlp."),
         ("biases", {"model_type": "mistral", "max_window_layers": ..., "use_sliding_window": ...}, "no place"),
         ("multi-query, own head size", {"tie_word_embeddings": ...}, "lm_head.weight"),

@@ -32,7 +32,7 @@ def suite(tmp_path_factory):
     for number in range(5, 300):
         shutil.copytree(root / f"{number % 5:03}", root / f"{number:03}")
     drawn().computed(is_causal=True).write(root / "077x")
-    case().having({"y": None}).write(root / "133x")
+    (case().write(root / "133x") / "parity.toml").unlink()
     case(query_len=800, key_len=800).write(root / "200x")
     return root
 

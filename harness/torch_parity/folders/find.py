@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from types import MappingProxyType
 from typing import NamedTuple
 
 from ..errors import CaseError
@@ -23,7 +22,7 @@ class Folder(NamedTuple):
 
     path: str
     files: tuple[str, ...] = ()  # every visible file in it
-    stated: Stated = MappingProxyType({})
+    stated: Stated = {}  # noqa: RUF012 (it is never changed, and a read-only view could not be sent to a job)
     error: str = ""
     title: str = ""  # what reports call it, if not its path
     inherited_dumps: frozenset[str] = frozenset()  # those that the folders above list under [raw]
