@@ -102,3 +102,20 @@ def outputs(arrays, s, dtype=torch.float32):
         return {"y": y.detach()}
     y.backward(upstream)
     return {"y": y.detach()} | {f"grad.{name}": leaf.grad for name, leaf in leaves.items()}
+
+
+def fused_attention(arrays, s):
+    """A sweep's subject for bare attention: torch's own kernel."""
+    dtype = getattr(torch, s["precision"])
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+    q, k, v = (tensors[name].requires_grad_(s["gradients"]) for name in "qkv")
+    mask = tensors.get("attn_mask")
+    if mask is not None and s["is_causal"]:  # torch takes only one of the two
+        mask = mask.masked_fill(torch.ones(mask.shape).triu(1) > 0, 0 if mask.dtype == torch.bool else -torch.inf)
+    options = {"is_causal": s["is_causal"] and mask is None, "scale": s.get("scale"), "enable_gqa": True}
+    y = functional.scaled_dot_product_attention(q, k, v, mask, **options)
+    if not s["gradients"]:
+        return {"y": y}
+    y.backward(tensors["grad.y"])
+    return {"y": y, "grad.q": q.grad, "grad.k": k.grad, "grad.v": v.grad}

@@ -25,6 +25,7 @@ FEATURES = {
     "decoder layers": {"kind": "decoder_layer"},
     "bfloat16": {"precision": "bfloat16"},
     "gradients": {"gradients": True},
+    "bare attention": {"kind": "attention", "is_causal": True},
     "Llama, 2 layers": {"kind": "llama"},
 }
 
@@ -81,8 +82,11 @@ def targets(root):
     gpt2 = cases(root, "gpt2", "gpt2", 48)
     works = [(f"{n:,} small encoder layers", cases(root, "classic", "classic", n), by_hand) for n in (1000, 10_000)]
     works += [("GPT-2, 48 tokens", gpt2, [*PYTHON, HERE / "baselines" / "gpt2.py", gpt2])]
+    for length in 256, 2048:
+        kernel = cases(root, "kernel", "causal_kernel", length)
+        works += [(f"Bare attention, L={length:,}", kernel, [*PYTHON, HERE / "baselines" / "attention.py", kernel])]
     print("| Work | By hand | pytest | Command | Python |\n|---|---|---|---|---|")
-    for (title, folder, baseline), rounds in zip(works, (7, 3, 5), strict=True):
+    for (title, folder, baseline), rounds in zip(works, (7, 3, 5, 5, 5), strict=True):
         (base, memory), *ours = measure(folder, [baseline, *interfaces(folder).values()], rounds=rounds)
         row(title, f"{base:.2f} s, {memory:.0f} MiB", *(f"{s:.2f} s ({s / base:.2f}), {m:.0f} MiB" for s, m in ours))
     folder = cases(root, "long", "long_layer", 8192)

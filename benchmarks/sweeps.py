@@ -8,6 +8,11 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
+
+import kernel_variants
+import plain_torch
+import regimes
 import variants
 from torch_parity.sweeps.drawing import draws
 from torch_parity.sweeps.space import make_space
@@ -20,7 +25,8 @@ MINIMUM = {"batch": 0, "query_len": 1, "key_len": 1, "num_heads": 1, "head_dim":
 
 
 def sweep(command, seed, options):
-    space = make_space({"gradients": False, **options}, {}, "the benchmark")
+    fixed = {key: value for key, value in options.items() if key != "vary"}
+    space = make_space({"gradients": False, **fixed}, options.get("vary", ()), "the benchmark")
     with tempfile.TemporaryDirectory() as save:
         subject = make_subject(command, timeout=60, self_export=False)
         return run_sweep(subject, space, examples=100, seed=seed, save=save, diagnose=True, rerun=str)
@@ -30,13 +36,25 @@ def sweeps(pool, command, seeds, **options):
     return list(pool.map(sweep, itertools.repeat(command), range(seeds), itertools.repeat(options)))
 
 
+def passes(results):
+    print(*(f"{result}\n" for result in results if not result), end="", file=sys.stderr)
+    vague, drawn = sum(one.inconclusive for one in results), sum(one.examples + one.inconclusive for one in results)
+    return f"{sum(map(bool, results))} of {len(results)} | {vague} of {drawn:,}"
+
+
+def finds(results, fault):
+    found = [result for result in results if result.failure]
+    claims = Counter(next((one.causes for one in r.failure.result.explanations), ()) for r in found)
+    named, needed = claims[(fault.cause,)], [result.examples for result in found] or [0]
+    cells = [len(found), f"{statistics.median(needed):g}, {max(needed)}", named if fault.cause else ""]
+    return " | ".join(map(str, [*cells, len(found) - named - claims[()]]))
+
+
 def correct(pool, program):
     print("| Precision | Sweeps that passed | Inconclusive examples |\n|---|---|---|")
     for precision, seeds in ("float32", SEEDS), ("float16", 3), ("bfloat16", 3):
         results = [one for kind in KINDS for one in sweeps(pool, [program], seeds, kind=kind, precision=precision)]
-        vague, drawn = sum(one.inconclusive for one in results), sum(one.examples + one.inconclusive for one in results)
-        print(f"| {precision} | {sum(map(bool, results))} of {len(results)} | {vague} of {drawn:,} |")
-        print(*(f"{result}\n" for result in results if not result), end="", file=sys.stderr)
+        print(f"| {precision} | {passes(results)} |")
 
 
 def faults(pool, program):
@@ -44,15 +62,27 @@ def faults(pool, program):
     print("|---|---|---|---|---|---|---|")
     for name, fault in variants.FAULTS.items():
         results = sweeps(pool, variants.command(program, name), SEEDS, kind=fault.kind, **dict(fault.options))
-        found = [result for result in results if result.failure]
-        claims = Counter(next((one.causes for one in r.failure.result.explanations), ()) for r in found)
-        named = claims[(fault.cause,)]
-        wanted = MINIMUM | dict(fault.smallest)
-        reached = sum(all(r.failure.shape.get(key, size) == size for key, size in wanted.items()) for r in found)
-        needed = [result.examples for result in found] or [0]
-        cells = [name, len(found), f"{statistics.median(needed):g}, {max(needed)}", named if fault.cause else ""]
-        cells += [len(found) - named - claims[()], " ".join(f"{key}={size}" for key, size in fault.smallest)]
-        print("| " + " | ".join(map(str, [*cells, reached if fault.smallest else ""])) + " |", flush=True)
+        wanted, shapes = MINIMUM | dict(fault.smallest), [result.failure.shape for result in results if result.failure]
+        reached = sum(all(shape.get(key, size) == size for key, size in wanted.items()) for shape in shapes)
+        smallest = " ".join(f"{key}={size}" for key, size in fault.smallest)
+        print(f"| {name} | {finds(results, fault)} | {smallest} | {reached if smallest else ''} |", flush=True)
+
+
+def kernels(pool, program):
+    tiled = kernel_variants.build(program.parent / "tiled")
+    subjects = {"torch's fused kernel": (plain_torch.fused_attention, ()), "the example": ([tiled], ())}
+    subjects["the example, with every feature varied"] = [tiled], kernel_variants.FEATURES
+    print("| Subject | Precision | Sweeps that passed | Inconclusive examples |\n|---|---|---|---|")
+    for (title, (subject, vary)), precision in itertools.product(subjects.items(), regimes.PRECISIONS):
+        results = sweeps(pool, subject, SEEDS // 2, kind="attention", precision=precision, vary=vary)
+        print(f"| {title} | {precision} | {passes(results)} |", flush=True)
+
+    print(
+        "\n| Fault | Varied | Found | Examples until found: median, most | Named | Wrongly named |\n" + "|---" * 6 + "|"
+    )
+    for name, fault in kernel_variants.FAULTS.items():
+        results = sweeps(pool, variants.command(tiled, name), SEEDS, kind=fault.kind, vary=fault.vary)
+        print(f"| {name} | {' '.join(fault.vary)} | {finds(results, fault)} |", flush=True)
 
 
 def shapes(pool, program):
@@ -78,8 +108,11 @@ def shapes(pool, program):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (shapes, correct, faults)}
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(2) as workers:
+    parts = {part.__name__: part for part in (shapes, correct, faults, kernels)}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(2, initializer=torch.set_num_threads, initargs=[1]) as workers,
+    ):
         built = variants.build(Path(scratch))
         for title in sys.argv[1:] or parts:
             parts[title](workers, built)

@@ -3,7 +3,6 @@
 The example itself stays clean: each entry replaces a piece of its text, in the copy, behind a run-time switch.
 """
 
-import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +23,7 @@ class Fault(NamedTuple):
     options: tuple[tuple[str, object], ...] = ()  # that a sweep needs to reach it
     cause: str = ""  # empty if no known cause describes it
     smallest: tuple[tuple[str, int], ...] = ()  # the dimensions of its smallest case that are not at their minimum
+    vary: tuple[str, ...] = ()  # features that a sweep must vary to reach it
 
 
 def fault(anchor: str, text: str, kind: str = "mha", cause: str = "", smallest=None, **options) -> Fault:
@@ -165,12 +165,17 @@ _SWITCH = """
 
 def build(folder: Path) -> Path:
     """The program takes a sweep's folder, as the example's `subject` does."""
-    source = (EXAMPLE / "transformer.h").read_text()
-    every = [(name, edit) for name, one in FAULTS.items() for edit in one.edits]
-    every += [(name, edit) for name, edits in CORRECT.items() for edit in edits]
+    return build_copy(folder, ["transformer.h", "subject.cpp"], {n: one.edits for n, one in FAULTS.items()} | CORRECT)
+
+
+def build_copy(folder: Path, files: list[str], edits: dict[str, tuple[Edit, ...]]) -> Path:
+    """Of a header and the program that includes it, as one file."""
+    header, program = ((EXAMPLE / name).read_text() for name in files)
+    source = program.replace(f'#include "{files[0]}"', header.replace("#pragma once", _SWITCH))
+    every = [(name, edit) for name, own in edits.items() for edit in own]
     for anchor in dict.fromkeys(edit.anchor for _, edit in every):
         if source.count(anchor) != 1:
-            raise ValueError(f"transformer.h must hold this exactly once: {anchor}")
+            raise ValueError(f"{' and '.join(files)} must hold this exactly once: {anchor}")
     replacements = {}
     for name, (anchor, text) in every:
         so_far = replacements.get(anchor, anchor)
@@ -184,9 +189,8 @@ def build(folder: Path) -> Path:
         source = source.replace(f"@{number}@", text)
 
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "transformer.h").write_text(source.replace("#pragma once", "#pragma once" + _SWITCH))
-    shutil.copy(EXAMPLE / "subject.cpp", folder)
-    flags = ["-std=c++17", "-O2", "-I", torch_parity.include_dir()]
+    (folder / "subject.cpp").write_text(source)
+    flags = ["-std=c++17", "-O2", "-I", torch_parity.include_dir(), "-I", EXAMPLE]
     subprocess.run(["c++", *flags, folder / "subject.cpp", "-o", folder / "subject"], check=True)
     return folder / "subject"
 

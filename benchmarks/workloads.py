@@ -26,6 +26,8 @@ def examples(count, faults=({},), **fixed):
         arrays = make_arrays(settings)
         if settings["kind"] == "llama":
             outputs = {"y": torch_parity.reference_outputs(arrays, **settings)["y"].astype(np.float32)}
+        elif settings["kind"] == "attention":
+            outputs = plain_torch.fused_attention(arrays, settings)
         else:
             wrong = settings | faults[seed % len(faults)]
             outputs = plain_torch.outputs(arrays, wrong, getattr(torch, settings["precision"]))
@@ -63,3 +65,13 @@ def long_layer(folder, length):
     ((settings, arrays),) = examples(1, is_causal=True, **shape)
     padding = np.arange(length)[None] >= length * 0.9
     Example(settings, arrays | {"key_padding_mask": padding}).write(folder)
+
+
+def causal_kernel(folder, length):
+    """Bare attention in float16, with B=2, H=8 and D=64."""
+    generator = torch.Generator().manual_seed(length)
+    tensors = {name: torch.randn(2, 8, length, 64, generator=generator).half() for name in "qkv"}
+    tensors["y"] = torch.nn.functional.scaled_dot_product_attention(*tensors.values(), is_causal=True)
+    (folder / "parity.toml").write_text("is_causal = true\n")
+    for name, tensor in tensors.items():
+        np.save(folder / f"{name}.npy", tensor.numpy())

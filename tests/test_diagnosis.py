@@ -154,6 +154,8 @@ WITNESSES = [
     {"kind": "encoder_layer"},
     {"kind": "gpt2", "vocab_size": 9, "gradients": True},
     {"kind": "llama", "vocab_size": 9, "num_heads": 4, "num_kv_heads": 2, "sliding_window": 3},
+    {"kind": "attention", "softcap": 2.0, "alibi_slopes": True, "sinks": True, "lse": True},
+    {"kind": "attention", "attn_mask": "bool", "values": "offset", "query_len": 20},
 ]
 
 

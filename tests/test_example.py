@@ -18,7 +18,7 @@ def build(tmp_path_factory):
 
 
 def test_ctest_exports_checks_and_sweeps(build):
-    assert "0 tests failed out of 5" in run("ctest", "--output-on-failure", cwd=build)
+    assert "0 tests failed out of 6" in run("ctest", "--output-on-failure", cwd=build)
 
 
 def test_the_committed_fixtures_are_what_the_example_exports(build, tmp_path):

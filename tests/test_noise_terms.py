@@ -135,6 +135,28 @@ def a_polynomial_exp():
     return computed(drawn(), attention=careless.attention_with_fast_exp(3)).stating(function_error=1e-4)
 
 
+def bare(attention, **features):
+    made = drawn("attention", **features)
+    tensors = {name: torch.tensor(array) for name, array in made.arrays.items()}
+    return made.having(
+        {"y": (attention(scores(tensors["q"], tensors["k"]), tensors).softmax(-1) @ tensors["v"]).numpy()}
+    )
+
+
+@needs(ForwardNoise, "_tanh_error")
+def a_large_cap_from_exp():
+    made = bare(lambda scores, _: 300 * (1 - 2 / ((2 * scores / 300).exp() + 1)))
+    return made.stating(softcap=300)
+
+
+@needs(ForwardNoise, "_alibi_error")
+def alibi_from_the_key_s_position_alone():
+    def attention(scores, tensors):
+        return scores + tensors["alibi_slopes"][:, None, None] * torch.arange(3000)
+
+    return bare(attention, alibi_slopes=True, query_len=1, key_len=3000, is_causal=True, causal_align="bottom_right")
+
+
 def rotating(made, frequencies, positions):
     def attention(q, k, v):
         angles = positions[:, None].to(frequencies.dtype) * frequencies

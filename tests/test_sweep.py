@@ -212,7 +212,7 @@ def test_dimensions_can_be_restricted():
         ("--set=num_heads=2,4", "use --vary"),
         ("--vary=causal_align=bottom_right --set=query_len=80", "no shape fits"),
         ("--examples=0", "at least one example"),
-        ("--kind=attention", '"mha"'),
+        ("--kind=bert", '"mha"'),
     ],
 )
 def test_bad_options(parity, option, words):

@@ -11,7 +11,7 @@ endif()
 find_program(PARITY parity REQUIRED)
 execute_process(COMMAND ${PARITY} --include-dir OUTPUT_VARIABLE PARITY_INCLUDE_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-foreach(program export_fixtures attention_adapter subject)
+foreach(program export_fixtures attention_adapter subject tiled_subject)
   add_executable(${program} ${program}.cpp)
   target_include_directories(${program} PRIVATE ${PARITY_INCLUDE_DIR})
 endforeach()
@@ -31,3 +31,6 @@ add_test(NAME sweep_attention COMMAND ${PARITY} sweep --seed 1 -- $<TARGET_FILE:
 add_test(NAME sweep_decoder
          COMMAND ${PARITY} sweep --seed 1 --kind decoder_layer --vary is_causal --vary norm_first --vary activation
                  --vary attn_mask --vary key_padding_mask -- $<TARGET_FILE:subject>)
+add_test(NAME sweep_kernel
+         COMMAND ${PARITY} sweep --seed 1 --kind attention --vary is_causal --vary causal_align --vary num_kv_heads
+                 --vary key_lengths --vary softcap --vary lse -- $<TARGET_FILE:tiled_subject>)

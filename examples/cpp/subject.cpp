@@ -11,8 +11,6 @@ using namespace example;
 
 namespace {
 
-const std::map<std::string, Precision> precisions{
-    {"float32", Precision::float32}, {"float16", Precision::float16}, {"bfloat16", Precision::bfloat16}};
 const std::map<std::string, Activation> activations{{"relu", Activation::relu},
                                                     {"gelu", Activation::gelu},
                                                     {"gelu_tanh", Activation::gelu_tanh},
@@ -92,11 +90,11 @@ struct Model {
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::invalid_argument("usage: subject FOLDER");
   parity::Case c(argv[1]);
-  const auto precision = precisions.find(c.get<std::string>("precision"));
-  if (precision == precisions.end() || !c.get<bool>("batch_first") || c.has("input_ids")) return parity::unsupported;
+  const auto precision = precision_named(c.get<std::string>("precision"));
+  if (!precision || !c.get<bool>("batch_first") || c.has("input_ids")) return parity::unsupported;
   const Config config{c.get<int>("num_heads"),        c.get<bool>("is_causal"),
                       c.get<bool>("norm_first"),      activations.at(c.get<std::string>("activation")),
-                      c.get<float>("layer_norm_eps"), precision->second};
+                      c.get<float>("layer_norm_eps"), *precision};
   const Tensor y = Model{c}.forward(config);
   c.write("y", y.data, c.get<int>("batch") ? parity::Shape{y.batch, y.length, y.width} : parity::Shape{y.length, y.width});
 } catch (const std::exception& error) {

@@ -4,15 +4,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <limits>
 #include <vector>
+
+#include "rounding.h"
 
 namespace example {
 
-constexpr float infinity = std::numeric_limits<float>::infinity();
-
 enum class Activation { relu, gelu, gelu_tanh, gelu_quick, silu };
-enum class Precision { float32, float16, bfloat16 };
 
 struct Config {
   int heads = 1;
@@ -23,13 +21,7 @@ struct Config {
   Precision precision = Precision::float32;
 
   // Sums run in float. Every result that would go to memory is rounded to `precision`.
-  float store(float x) const {
-    if (precision == Precision::float32 || x == 0 || !std::isfinite(x)) return x;
-    const bool half = precision == Precision::float16;
-    const float step = std::ldexp(1.0f, std::max(std::ilogb(x), half ? -14 : -126) - (half ? 10 : 7));
-    const float rounded = std::nearbyint(x / step) * step;
-    return half && std::abs(rounded) > 65504 ? rounded * infinity : rounded;
-  }
+  float store(float x) const { return round_to(precision, x); }
 };
 
 // [batch, length, width], row-major.

@@ -27,7 +27,7 @@ _ALWAYS_SHOWN = {
     "activation",
     "layer_norm_eps",
 }
-_INFERRED = {"kind", "num_heads", "precision"}
+_INFERRED = {"kind", "head_layout", "num_heads", "precision"}
 
 
 def examine(path: str, case: Case, options: Options, tokens_file: str | None) -> Result:
@@ -85,6 +85,9 @@ def _shape(case: Case) -> dict[str, int]:
         del shape["B"]
     if len(case.inputs) == 1:
         del shape["S"]
+    if not case.model.has_projections:
+        del shape["E"]
+        shape["D"] = dims.head_dim
     return shape | {"layers": case.layers} if case.layers > 1 else shape
 
 

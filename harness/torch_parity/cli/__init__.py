@@ -44,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep = command("sweep", "run a program on many shapes, and shrink a failure to its smallest case")
     sweep.usage = "parity sweep [options] -- COMMAND..."
     sweep.add_argument("command", nargs="+", metavar="COMMAND", help="is given a case folder, and writes y.npy there")
-    sweep.add_argument("--kind", default="mha", help="mha (default), encoder_layer, decoder_layer, gpt2, ...")
+    sweep.add_argument(
+        "--kind", default="mha", help="mha (default), attention, encoder_layer, decoder_layer, gpt2, ..."
+    )
     sweep.add_argument("--examples", type=int, default=100, metavar="N", help="default: 100")
     sweep.add_argument("--seed", type=int, metavar="N", help="repeat an earlier sweep")
     sweep.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for one example; default: 60")

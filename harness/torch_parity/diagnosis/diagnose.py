@@ -59,13 +59,13 @@ def _doubt(comparison: Comparison) -> str:
 
 
 def _outputs_to_explain(case: Case, first: Comparison) -> Case:
-    """Leave out outputs of the wrong shape, and the costly ones that only repeat an earlier error."""
+    """Leave out outputs of the wrong shape, and those that only repeat the error of `y`."""
     outputs = tuple(
         output
         for output in case.outputs
         if output.values is not None
         and (first.output.is_gradient or not output.is_gradient)
-        and (first.output.name, output.name) != ("y", "logits")
+        and (first.output.name, output.name) not in (("y", "logits"), ("y", "lse"))
     )
     return case if len(outputs) == len(case.outputs) else replace(case, outputs=outputs)
 

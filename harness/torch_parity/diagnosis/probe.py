@@ -11,6 +11,7 @@ from torch import Tensor
 from ..formats.precision import Array
 from ..models import evaluate
 from ..models.model import Case
+from ..models.outputs import Output
 from ..models.tensors import Tensors
 from ..numerics import steps
 from ..numerics.run import Patch, Step
@@ -53,6 +54,14 @@ def _norm(z: Array) -> float:
     return float(np.square(squares).mean() ** 0.25)
 
 
+def _unit(expectation: Expectation, output: Output) -> Array:
+    """A row that is exactly zero has no noise, so every trial that misses it by a rounding would be equally far."""
+    sigma, exact = expectation.best_level().sigma[output.name], expectation.exact[output.name]
+    if output.role != "tokens":
+        return sigma
+    return np.where(exact.any(-1, keepdims=True), sigma, np.sqrt(np.square(sigma).mean()))
+
+
 class Probe:
     def __init__(self, expectation: Expectation) -> None:
         case = self.case = expectation.case
@@ -63,7 +72,7 @@ class Probe:
         if uses_allclose(case):
             units = [allclose_tolerance(case, self._exact[output.name]) / MAX_Z for output in case.outputs]
         else:
-            units = [expectation.best_level().sigma[output.name] for output in case.outputs]
+            units = [_unit(expectation, output) for output in case.outputs]
         self._unit = np.concatenate([unit.reshape(-1) for unit in units])
         self._values = {
             output.name: output.values.astype(np.float64) for output in case.outputs if output.values is not None

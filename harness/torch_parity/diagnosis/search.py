@@ -11,6 +11,7 @@ from ..formats.precision import FORMATS
 from ..models.model import Case
 from ..numerics import steps
 from ..progress import track
+from ..verdict.expectation import Expectation
 from .causes import CAUSES
 from .causes.entry import Cause, Variant, norm_names, sublayers
 from .causes.masks import BLIND_ROW_HABITS
@@ -24,7 +25,8 @@ CLOSER = 0.6  # an explanation must bring the error down to this share
 NO_EFFECT = 0.05
 # How unlikely a match by chance must be, as a natural logarithm, for one fault and for two.
 SURPRISE = {1: 1.0, 2: 12.0}
-MOST_VERIFIED = 8
+MOST_VERIFIED = 8  # of the nearest trials; each takes noisy runs of its own
+WHOLE_RUNS = 12  # about what the faults that mix queries take
 
 
 def faults_of(case: Case, causes: Iterable[Cause] = CAUSES) -> list[Fault]:
@@ -45,7 +47,8 @@ class Search:
 
     def run(self) -> list[Trial]:
         """Explanations of the first stage that has any, closest first."""
-        stages: list[Callable[[], list[Trial]]] = [self._single, self._narrow, self._fitted, self._local, self._pairs]
+        stages: list[Callable[[], list[Trial]]] = [self._single, self._narrow, self._fitted, self._local]
+        stages += [self._on_the_whole, self._pairs]
         if self._settings_only:
             stages.remove(self._local)
         for stage in stages:
@@ -150,6 +153,18 @@ class Search:
             return []
         trials = self._trials([(fault,) for fault in faults_of(self.case, [PRECISION])], PRECISION.id)
         return self._verified([trial for trial in trials if trial.distance < self.probe.distance / 3])
+
+    def _on_the_whole(self) -> list[Trial]:
+        """Faults that a part of the queries cannot show."""
+        if self.whole is self.case:
+            return []
+        causes = [cause for cause in self._causes if cause.mixes_queries]
+        if self.whole.work * WHOLE_RUNS > MOST_WORK:
+            self.not_tried += [cause.id for cause in causes]
+            return []
+        search = Search(Probe(Expectation(self.whole)), self.whole, self._settings_only)
+        faults = [fault for fault in faults_of(self.whole, causes) if fault[1].settings or not self._settings_only]
+        return search._verified([search.probe.trial(fault) for fault in faults])
 
     def _effective(self) -> list[Trial]:
         return [trial for trial in self.singles if trial.effect > NO_EFFECT and trial.distance < math.inf]

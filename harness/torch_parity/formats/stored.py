@@ -84,12 +84,14 @@ def read_integers(stored: Stored) -> Array:
     return integers
 
 
-def check_finite(origin: Origin, values: Array) -> None:
+def check_finite(origin: Origin, values: Array, axes: str = "") -> None:
+    """`axes` names those of `values`, if they are not the exported ones."""
     finite = np.isfinite(values)
     if np.count_nonzero(finite) < finite.size:
         first = np.argwhere(~finite)[0].tolist()
+        place = f"{first}, as {axes}" if axes else first
         raise CaseError(
-            f"{origin} holds {values[tuple(first)]} at {first}. Weights and inputs must be finite: "
+            f"{origin} holds {values[tuple(first)]} at {place}. Weights and inputs must be finite: "
             "look for memory that was never set, or a value too large for its type."
         )
 
@@ -115,9 +117,11 @@ def _in_memory(origin: Origin, value: Any) -> Stored:
 
 
 def to_numpy(value: Any) -> Array:
-    if hasattr(value, "detach"):
+    if hasattr(value, "detach"):  # torch, on any device
         value = value.detach().cpu()
     if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")).endswith("bfloat16"):
-        return np.array(value.tolist(), numpy_type("bfloat16"))  # neither torch nor MLX hands this type to NumPy
+        # Neither torch nor MLX hands this type to NumPy.
+        widened = value.float().numpy() if hasattr(value, "detach") else value.tolist()
+        return np.array(widened, numpy_type("bfloat16"), order="C")
     array = np.asarray(value, order="C")
     return array.view(numpy_type("bfloat16")) if array.dtype == "V2" else array

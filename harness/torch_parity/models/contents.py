@@ -103,6 +103,14 @@ class Contents:
         return output._replace(stored=stored, values=output.view(stored.read().reshape(output.shape)) if fits else None)
 
 
+def check_upstream(upstream: Upstream | None, undefined: Array) -> None:
+    if upstream is not None and undefined.any() and (upstream[1] * undefined).any():
+        raise CaseError(
+            f"grad.{upstream[0]} is not zero for queries that see no key, so the gradients have no single right "
+            "answer. Set it to zero in those rows."
+        )
+
+
 def _is_vector(shape: Shape) -> bool:
     return math.prod(shape) == max(shape, default=1)
 

@@ -1,5 +1,6 @@
 """What the sweeps of all models draw alike."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,23 @@ class Drawing:
 
     def normal(self, scale: float, *shape: int) -> Array:
         return self.rng.standard_normal(shape, np.float32) * scale
+
+    def spread_of_scores(self) -> float:
+        """A cap shows only on scores of about its own size."""
+        usual = OVERFLOWING**2 if self.settings["values"] == "large" else SHARP**2
+        return max(usual, 0.7 * float(self.settings.get("softcap", 0)))
+
+    def slopes(self) -> Array:
+        """Falling from head to head, as ALiBi's do, but steep enough to matter in every head of a short sequence."""
+        heads = self.settings["num_heads"]
+        slopes: Array = 0.5 ** (1 + 3 * np.arange(heads) / heads)
+        return slopes
+
+    def sinks(self, spread: float) -> Array:
+        """Near the logarithm of a row's sum, so that a sink takes a good share of the attention."""
+        keys = self.settings["key_len"]
+        highest = min(spread * math.sqrt(2 * math.log(keys)), self.settings.get("softcap") or math.inf)
+        return self.normal(1, self.settings["num_heads"]) + float(highest)
 
     def mask(self, style: str, hidden: Array, bias: Array, true_attends: bool) -> Array:
         if style == "additive":  # a lone 1.0 would be taken for a boolean mask

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import CaseError
+from ..naming.schemes import PER_HEAD
 from ..settings.keys import SHOWN_BY_ARRAYS
 from ..settings.toml_file import toml_line
 from .model import Case
@@ -30,6 +31,7 @@ def _shown_by_every_model(case: Case) -> dict[str, Collection[Any]]:
         "embed_dim": [dims.width],
         "head_dim": [dims.head_dim],
         "num_kv_heads": [dims.kv_heads],
+        **{name: [any(key.endswith(name) for key in case.weights.parameters)] for name in PER_HEAD},
         "gradients": [case.wants_gradients],
         "attn_mask": _styles([mask.pairs for mask in case.masks.values()]),
         "key_padding_mask": _styles([mask.padding for mask in case.masks.values()]),

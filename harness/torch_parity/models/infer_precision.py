@@ -8,11 +8,11 @@ from .outputs import Output
 
 def infer_precision(outputs: list[Output], input_types: list[str]) -> str:
     """The widest type among the outputs, unless the inputs and the final output agree on a narrower one."""
-    # Attention maps are often saved narrow, only to be looked at.
-    telling = [output for output in outputs if output.role != "attention"] or outputs
-    stored = {output.stored.type for output in telling if output.stored}
-    final = {output.stored.type for output in telling if output.stored and output.is_final}
-    widest = min((_type_of_values(output, stored) for output in telling), key=_roundoff, default="float64")
+    # Attention maps are often saved narrow, only to be looked at, and even 16-bit kernels keep lse in float32.
+    deciding = [output for output in outputs if output.role not in ("attention", "row statistic")] or outputs
+    stored = {output.stored.type for output in deciding if output.stored}
+    final = {output.stored.type for output in deciding if output.stored and output.is_final}
+    widest = min((_type_of_values(output, stored) for output in deciding), key=_roundoff, default="float64")
     if len(final) == 1 and final == set(input_types):
         return max(widest, *final, key=_roundoff)
     if widest == "float64" and any(name != "float64" for name in input_types):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from ..settings.keys import KEYS, Settings
 from ..settings.stated import Stated
 from .contents import Contents, Upstream
 from .outputs import Output, Rows
+from .slots import ATTENTION_MAP
 from .weights import Weights
 
 # Up to about 5 ms a run, one thread is faster than waking the others.
@@ -27,7 +29,8 @@ COMMON_KEYS = frozenset(
 # And every model that attends has these.
 ATTENTION_KEYS = frozenset(
     {"batch", "query_len", "num_heads", "num_kv_heads", "head_dim", "scale"}
-    | {"attn_mask", "mask_true", "is_causal", "causal_align", "sliding_window"}
+    | {"attn_mask", "mask_true", "is_causal", "causal_align", "sliding_window", "window_left", "window_right"}
+    | {"softcap", "alibi_slopes", "sinks"}
 )
 # The sizes that a sweep varies unasked, in the order in which it draws them.
 DIMENSIONS = (
@@ -102,6 +105,13 @@ class Case:
     @property
     def wants_gradients(self) -> bool:
         return any(output.is_gradient for output in self.outputs)
+
+    def attention_map(self, place: int) -> Output:
+        """torch's for one layer, as an output that was not exported."""
+        key = f"attentions.{place}"
+        return Output(key, "attention", (key,), (), np.asarray, ATTENTION_MAP.words(batched=True)).leaving_out(
+            self.rows
+        )
 
     def with_outputs(self, outputs: Iterable[Output]) -> "Case":
         return replace(self, outputs=tuple(outputs))

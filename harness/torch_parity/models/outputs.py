@@ -9,7 +9,7 @@ from ..formats.precision import Array
 from ..formats.stored import Shape, Stored
 
 View = Callable[[Array], Array]  # from the exported layout to the canonical one, without a copy
-Role = Literal["tokens", "attention", "input gradient", "weight gradient"]
+Role = Literal["tokens", "attention", "row statistic", "input gradient", "weight gradient"]
 
 
 class Rows(NamedTuple):

@@ -63,3 +63,14 @@ def shape_padding(stored: Stored, values: Array, batch: int, keys: int) -> Array
             "whatever batch_first says."
         )
     return values.reshape(batch, 1, 1, keys)
+
+
+def broadcast_pairs(stored: Stored, values: Array, batch: int, heads: int, queries: int, keys: int) -> Array:
+    """As torch's `scaled_dot_product_attention` reads a mask."""
+    full = batch, heads, queries, keys
+    values = values[(None,) * max(0, 4 - values.ndim)]
+    if values.ndim > 4 or any(n not in (1, whole) for n, whole in zip(values.shape, full, strict=True)):
+        raise CaseError(
+            f"{stored.origin} has the shape {list(stored.shape)}, which does not broadcast to [B,H,L,S] = {list(full)}."
+        )
+    return np.broadcast_to(values, (*values.shape[:3], keys)) if values.shape[3] < keys else values

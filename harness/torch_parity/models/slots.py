@@ -2,9 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+from ..errors import CaseError
 from ..formats.stored import Shape
+from ..naming.structure import Structure, missing_error, unused_error
+from .weights import Weights, unpacked_names
 
-Role = Literal["input", "token ids", "weight", "bias", "norm weight", "norm bias", "table", "output"]
+Role = Literal["input", "token ids", "weight", "bias", "norm weight", "norm bias", "table", "slopes", "sinks", "output"]
 
 
 class Axis(NamedTuple):
@@ -26,9 +29,20 @@ class Slot(NamedTuple):
     optional: bool = False
     switch: str = ""  # for an optional slot, the key with which a sweep asks for it
 
+    def words(self, batched: bool) -> tuple[str, ...]:
+        """What messages call its axes. One that the user does not have has no name."""
+        return tuple("" if axis is BATCH and not batched else axis.word for axis in self.axes)
+
     def shape(self, sizes: dict[str, int]) -> Shape:
         """In a model whose modules all have the same sizes, as a sweep's has."""
         return tuple(sizes[axis.size] for axis in self.axes)
+
+
+ATTENTION_MAP = Slot("attn_weights", "output", (BATCH, HEADS, QUERIES, KEYS))
+PER_HEAD = (
+    Slot("alibi_slopes", "slopes", (HEADS,), optional=True, switch="alibi_slopes"),
+    Slot("sinks", "sinks", (HEADS,), optional=True, switch="sinks"),
+)
 
 
 class Sizes:
@@ -39,6 +53,9 @@ class Sizes:
 
     def __getitem__(self, axis: Axis) -> int:
         return self._lengths[axis.size, axis.scope]
+
+    def __setitem__(self, axis: Axis, length: int) -> None:
+        self._lengths[axis.size, axis.scope] = length
 
     def get(self, axis: Axis) -> int:
         """0 if no array has it."""
@@ -51,3 +68,29 @@ class Sizes:
 
     def of(self, slot: Slot) -> Shape:
         return tuple(self[axis] for axis in slot.axes)
+
+
+def check_parameters(slots: tuple[Slot, ...], structure: Structure, weights: Weights, sizes: Sizes) -> None:
+    """That each has the shape of its slot, that none is missing, and that each has a use."""
+    used = 0
+    for slot in slots:
+        if (parameter := weights.parameters.get(slot.name)) is None:
+            if not slot.optional:
+                raise missing_error(slot.name, structure.kind)
+            continue
+        used += 1
+        if (expected := sizes.expected(slot, parameter.shape)) != parameter.shape:
+            is_matrix = len(expected) == 2
+            remedy = "Export it again."
+            if is_matrix and expected[1] == parameter.shape[0]:
+                remedy = 'If it is transposed, set weight_layout to "in_out" or "out_in".'
+            raise CaseError(
+                f"{parameter.stored.origin} has the shape {list(parameter.stored.shape)}, which gives {slot.name} "
+                f"{list(parameter.shape)}{' as [out, in]' if is_matrix else ''}; the inputs and the other weights need "
+                f"{list(expected)}. {remedy}"
+            )
+    if used < len(weights.parameters):
+        names = {slot.name for slot in slots}
+        for name, item in structure.parameters.items():
+            if not names.issuperset(unpacked_names(name)):
+                raise unused_error(item, structure.kind)

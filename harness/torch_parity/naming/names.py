@@ -27,7 +27,7 @@ class KnownArray(NamedTuple):
     def is_output(self) -> bool:
         """`grad.y` is an input."""
         family = self.name.part.partition(".")[0]
-        return self.gradient != (family in ("y", "logits", "attn_weights", "hidden_states", "attentions"))
+        return self.gradient != (family in ("y", "logits", "lse", "attn_weights", "hidden_states", "attentions"))
 
 
 class UnknownArray(NamedTuple):

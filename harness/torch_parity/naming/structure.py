@@ -6,9 +6,9 @@ from typing import NamedTuple
 from ..errors import CaseError, MissingArray
 from ..formats.stored import Origin
 from .names import KnownArray, Renames, place, skipping_advice, unknown_error
-from .schemes import exchanged, spell
+from .schemes import PER_HEAD, exchanged, spell
 
-KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer", "gpt2", "llama")
+KINDS = ("attention", "mha", "encoder_layer", "decoder_layer", "encoder", "decoder", "transformer", "gpt2", "llama")
 LANGUAGE_MODELS = ("gpt2", "llama")  # each is also the name of its scheme
 SINGLE_LAYERS = ("encoder_layer", "decoder_layer")
 _OUTSIDE_LAYERS = ("norm.", "embed.", "positions.", "lm_head.")
@@ -47,12 +47,16 @@ def find_structure(origins: tuple[Origin, ...], renames: Renames, kind: str, *, 
         raise unknown_error(unknown, placed)
     settings = [item for item in placed if item.name.setting]
     placed = [item for item in placed if not item.name.setting]
-    weights = [item for item in placed if item.name.scheme and not item.gradient]
-    if not weights:
+    weights = [item for item in placed if item.name.scheme and not item.gradient and item.name.part not in PER_HEAD]
+    data_names = {item.name.part for item in placed if not item.name.scheme}
+    if not weights and not kind and data_names >= {"q", "k", "v"}:
+        kind = "attention"
+    if not weights and kind != "attention":
         raise MissingArray(
-            "The case has no weights. Export them beside the inputs, or name their file under `include`."
+            "The case has no weights. Export them beside the inputs, or name their file under `include`. "
+            "For bare attention, export q, k and v."
         )
-    kind = kind or _infer_kind(weights, {item.name.part for item in placed if not item.name.scheme})
+    kind = kind or _infer_kind(weights, data_names)
 
     parameters: dict[str, KnownArray] = {}
     data: dict[str, KnownArray] = {}
@@ -67,7 +71,7 @@ def find_structure(origins: tuple[Origin, ...], renames: Renames, kind: str, *, 
             )
         group[canonical] = item
 
-    if kind == "mha":
+    if kind in ("attention", "mha"):
         return Structure(kind, Stack(), Stack(), parameters, data, gradients, settings)
     encoder = _stack("encoder.", parameters, kind) if kind == "transformer" else Stack()
     stack = _stack("decoder." if kind == "transformer" else "", parameters, kind)

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,6 +22,8 @@ class Context(NamedTuple):
     positions: Tensor | None = None  # of the keys, [B or 1, S]
     layer_number: int = 0
     keep: list[Tensor] | None = None  # receives the probabilities, [B, H, L, S]
+    keep_lse: list[Tensor] | None = None  # receives the logarithms of the denominators, [B, H, L]
+    empty_rows_give_zeros: bool = False  # otherwise they have no single right answer
 
 
 def score_scale(run: Run, head_dim: int, context: Context) -> float:
@@ -33,36 +36,64 @@ def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tenso
     """[B, H, L, D] from the same, with fewer heads for k and v if they are grouped. It goes in blocks of queries."""
     heads, queries, head_dim = q.shape[-3:]
     k, v = run(steps.share_heads, k, heads), run(steps.share_heads, v, heads)
-    scale = score_scale(run, head_dim, context)
+    sinks, slopes = _per_head(run, "sinks"), _per_head(run, "alibi_slopes")
+    if sinks is not None:  # one more key, whose value is zero
+        v = functional.pad(v, (0, 0, 0, 1))
     ranges = list(blocks(queries, k.numel() // head_dim))
-    kept: list[Tensor] | None = None if context.keep is None else []
     # The backward pass would otherwise hold the probabilities of all blocks at once.
-    recomputes = len(ranges) > 1 and kept is None and any(x.requires_grad for x in (q, k, v))
+    recomputes = len(ranges) > 1 and context.keep is None and any(x.requires_grad for x in (q, k, v))
 
-    def one_block(start: int, stop: int) -> Tensor:
-        block = functools.partial(_attend_block, run, context.mask, start, scale, kept)
+    mixed = None
+    by_block = context._replace(
+        keep=None if context.keep is None else [], keep_lse=None if context.keep_lse is None else []
+    )
+    for start, stop in ranges:
+        one_block = functools.partial(_attend_block, run, by_block, start, sinks, slopes)
         arguments = q[..., start:stop, :], k, v
-        return checkpoint(block, *arguments, use_reentrant=False) if recomputes else block(*arguments)
-
-    mixed = one_block(*ranges[0])
-    if len(ranges) > 1:  # filled in place: small results between large temporaries would fragment the heap
-        mixed = functional.pad(mixed, (0, 0, 0, queries - mixed.shape[-2]))
-        for start, stop in ranges[1:]:
-            mixed[..., start:stop, :] = one_block(start, stop)
-    if context.keep is not None and kept:
-        context.keep.append(torch.cat(kept, -2))
+        block = checkpoint(one_block, *arguments, use_reentrant=False) if recomputes else one_block(*arguments)
+        if mixed is None:  # filled in place: small results between large temporaries would fragment the heap
+            mixed = functional.pad(block, (0, 0, 0, queries - stop)) if stop < queries else block
+        else:
+            mixed[..., start:stop, :] = block
+    if context.keep is not None and by_block.keep:
+        context.keep.append(torch.cat(by_block.keep, -2)[..., : k.shape[-2]])
+    if context.keep_lse is not None and by_block.keep_lse:
+        context.keep_lse.append(torch.cat(by_block.keep_lse, -1))
+    assert mixed is not None, "there is at least one query"
     return mixed
 
 
+def _per_head(run: Run, name: str) -> Tensor | None:
+    """An attention's own, or else the one that all self-attentions of the model share."""
+    if run.has(name):
+        return run.weight(name)
+    return run.at_root().weight(name) if name in run.names and run.site.endswith("self_attn.") else None
+
+
 def _attend_block(
-    run: Run, mask: Mask, start: int, scale: float, kept: list[Tensor] | None, q: Tensor, k: Tensor, v: Tensor
+    run: Run, context: Context, start: int, sinks: Tensor | None, slopes: Tensor | None, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    bias = run(steps.mask_bias, mask, start, start + q.shape[-2], q.dtype)
-    if bias is not None:  # appended keys are never hidden
-        bias = run(steps.open_blind_rows, functional.pad(bias, (0, k.shape[-2] - mask.keys)))
-    probabilities = run(weigh, run, run(steps.score, q, k, scale), bias)
-    if kept is not None:
-        kept.append(probabilities)
+    mask, stop = context.mask, start + q.shape[-2]
+    scores = run(steps.score, q, k, score_scale(run, q.shape[-1], context))
+    if cap := run.settings.softcap:
+        scores = run(steps.soft_cap, scores, cap)
+    if slopes is not None:
+        offsets = torch.from_numpy(np.arange(mask.keys) - mask.positions(start, stop)[:, None, :, None]).to(q.dtype)
+        scores = run(steps.alibi, scores, slopes, functional.pad(offsets, (0, k.shape[-2] - mask.keys)))
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+
+    bias = opened = run(steps.mask_bias, mask, start, stop, q.dtype)
+    if bias is not None:
+        bias = functional.pad(bias, (0, scores.shape[-1] - mask.keys))  # appended keys and sinks are never hidden
+        opened = run(steps.open_blind_rows, bias)
+    probabilities = run(weigh, run, scores, opened)
+    if bias is not None and context.empty_rows_give_zeros:
+        probabilities = run(steps.clear_empty_rows, probabilities, bias)
+    if context.keep is not None:
+        context.keep.append(probabilities)
+    if context.keep_lse is not None:
+        context.keep_lse.append(run(steps.log_sum_exp, run(steps.add_mask, scores, opened)))
     return run(steps.mix, probabilities, v)
 
 

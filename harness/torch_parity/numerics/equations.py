@@ -29,7 +29,7 @@ def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Cont
         per_position = run(steps.frequencies, settings, head_dim)
         at_keys = at_queries = context.positions
         if q.shape[-2] != k.shape[-2]:
-            at_queries = at_keys[:, :1] + context.mask.offset + torch.arange(q.shape[-2], device="cpu")
+            at_queries = at_keys[:, :1] + torch.from_numpy(context.mask.positions(0, q.shape[-2]))
         q = run(steps.rotate, q, run(steps.angles, at_queries, per_position), settings.rope_pairing)
         k = run(steps.rotate, k, run(steps.angles, at_keys, per_position), settings.rope_pairing)
     if (bias_k := run.weight("bias_k")) is not None:

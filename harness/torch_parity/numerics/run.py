@@ -39,6 +39,9 @@ class Run(NamedTuple):
     def at(self, name: str) -> "Run":
         return Run(self.case_settings, self.names, self.lookup, self.patches, self.site + name)
 
+    def at_root(self) -> "Run":
+        return self._replace(site="")
+
     @property
     def settings(self) -> Settings:
         return self(steps.configure, self.case_settings)

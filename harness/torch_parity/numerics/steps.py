@@ -98,6 +98,15 @@ def score(q: Tensor, k: Tensor, scale: float) -> Tensor:
     return (q * scale) @ k.mT
 
 
+def soft_cap(scores: Tensor, cap: float) -> Tensor:
+    return cap * (scores / cap).tanh()
+
+
+def alibi(scores: Tensor, slopes: Tensor, offsets: Tensor) -> Tensor:
+    """`offsets` is [B or 1, 1, L, S]: each key's position minus the query's."""
+    return scores - slopes[:, None, None] * offsets.abs()
+
+
 def mask_bias(mask: Mask, start: int, stop: int, dtype: torch.dtype) -> Tensor | None:
     """[B or 1, H or 1, L or 1, S], for the queries from `start` to `stop`."""
     bias = mask.bias(start, stop)
@@ -105,7 +114,7 @@ def mask_bias(mask: Mask, start: int, stop: int, dtype: torch.dtype) -> Tensor |
 
 
 def open_blind_rows(bias: Tensor) -> Tensor:
-    """Let a query that sees no key see all. Its row is never compared, but a NaN in it would spread."""
+    """Let a query that sees no key see all. Its row is cleared or left out later, but a NaN in it would spread."""
     blind = bias.amax(-1, keepdim=True) <= HIDING_BIAS
     return bias.masked_fill(blind, 0) if blind.any() else bias
 
@@ -116,6 +125,16 @@ def add_mask(scores: Tensor, bias: Tensor | None) -> Tensor:
 
 def softmax(scores: Tensor) -> Tensor:
     return scores.softmax(-1)
+
+
+def clear_empty_rows(probabilities: Tensor, bias: Tensor) -> Tensor:
+    """A query that sees no key at all gives zeros."""
+    empty = bias.amax(-1, keepdim=True) == -math.inf
+    return probabilities.masked_fill(empty, 0) if empty.any() else probabilities
+
+
+def log_sum_exp(scores: Tensor) -> Tensor:
+    return scores.logsumexp(-1)
 
 
 def mix(probabilities: Tensor, v: Tensor) -> Tensor:

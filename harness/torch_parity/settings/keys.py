@@ -20,6 +20,8 @@ def _varying(*options: str) -> Key:
     return Key(choice(*options), options)
 
 
+HEAD_LAYOUTS = ("bhld", "blhd", "lbhd", "hld", "lhd", "ld", "ble", "le")
+_WINDOW_SIDE = Key(number(int, "a whole number, or -1 for no limit", -1), (-1, 0, 1, 2, 3, 5, 8, 16))
 _OFF_OR_ON, _ON_OR_OFF = Key(flag, (False, True)), Key(flag, (True, False))
 _TILE_EDGES = [edge + step for edge in (8, 16, 32, 64) for step in (-1, 0, 1)]
 _LENGTHS = Key(SIZE, [*range(1, 71), *[1, 2, 3, 4, 5, 6] * 9, *_TILE_EDGES * 8, *[33, 65] * 4])
@@ -31,6 +33,8 @@ class Settings(NamedTuple):
     kind: Annotated[str, Key(choice(*KINDS))] = ""
     num_heads: Annotated[int, Key(SIZE, [*[1, 2, 3] * 4, *[4, 5] * 2, 6, 7, 8, 8, 9, 9, 10, 11, 12, 12, 16])] = 0
     batch_first: Annotated[bool, _ON_OR_OFF] = True
+    head_layout: Annotated[str, _varying(*HEAD_LAYOUTS)] = ""
+    output_layout: Annotated[str, Key(choice(*HEAD_LAYOUTS), ("bhld", "blhd", "ble"))] = ""
     norm_first: Annotated[bool, _OFF_OR_ON] = False
     norm_type: Annotated[str, Key(choice("layer", "rms"))] = "layer"
     layer_norm_eps: Annotated[float, Key(AMOUNT)] = 1e-5
@@ -38,7 +42,10 @@ class Settings(NamedTuple):
     is_causal: Annotated[bool, _OFF_OR_ON] = False
     causal_align: Annotated[str, _varying("top_left", "bottom_right")] = "top_left"
     sliding_window: Annotated[int, Key(COUNT, (0, 1, 2, 3, 5, 8, 16))] = 0
-    scale: Annotated[float | None, Key(number(float, "a number"))] = None
+    window_left: Annotated[int, _WINDOW_SIDE] = -1
+    window_right: Annotated[int, _WINDOW_SIDE] = -1
+    scale: Annotated[float | None, Key(number(float, "a number"), (1.0, 0.3, 0.05))] = None
+    softcap: Annotated[float, Key(AMOUNT, (0.0, 2.0, 30.0, 50.0))] = 0.0
     scale_by_layer: Annotated[bool, Key(flag)] = False
     add_zero_attn: Annotated[bool, _OFF_OR_ON] = False
     position_offset: Annotated[int, Key(COUNT, (0, 1, 2, 7, 100))] = 0
@@ -59,6 +66,10 @@ class Settings(NamedTuple):
     partial_outputs: Annotated[bool, Key(flag)] = False
     rtol: Annotated[float | None, Key(AMOUNT)] = None
     atol: Annotated[float | None, Key(AMOUNT)] = None
+
+    @property
+    def has_window(self) -> bool:
+        return self.sliding_window > 0 or max(self.window_left, self.window_right) >= 0
 
 
 def _names(table: Any, prefix: str = "") -> tuple[tuple[str, str], ...]:
@@ -100,6 +111,9 @@ SHOWN_BY_ARRAYS = {
     "attn_mask": _varying("none", "bool", "additive"),
     "key_padding_mask": _varying("none", "bool", "additive"),
     "gradients": Key(flag),
+    "value_head_dim": Key(SIZE, range(1, 34)),
+    # Whether the case has the array of this name.
+    **dict.fromkeys(["key_lengths", "cu_seqlens_q", "block_table", "alibi_slopes", "sinks", "lse"], _OFF_OR_ON),
 }
 KEYS: dict[str, Key] = {
     **{name: annotation.__metadata__[0] for name, annotation in Settings.__annotations__.items()},
@@ -110,6 +124,6 @@ KEYS: dict[str, Key] = {
     "names": Key(_names),
     "raw": Key(parse_table),
     # How a sweep drew the arrays. No verdict depends on them.
-    "values": Key(choice("normal", "small", "large")),
+    "values": Key(choice("normal", "small", "large", "peaked", "offset")),
     "seed": Key(COUNT),
 }

@@ -49,7 +49,7 @@ def audit_folders(folders: Iterable[Folder]) -> Audit:
 def _audit_case(case: Case, path: str, tallies: dict[Cause, _Tally]) -> None:
     open_faults = []
     for cause in CAUSES:
-        if cause.applies(case):
+        if cause.applies(case) and cause.audited(case):
             tally = tallies.setdefault(cause, _Tally())
             tally.met.update(need for need in cause.needs if need not in tally.met and need.met(case))
             named = [(one.audited_as or one.what, one) for one in cause.variants(case) if one.audited_as is not None]

@@ -79,7 +79,8 @@ class Conventions:
             if not nearer:
                 return None
             best = min(nearer, key=lambda trial: float(f"{trial.distance:.2g}"))
-            guess = guess | {key: value for _, variant in best.faults for key, value in variant.settings.items()}
+            found = {key: value for _, variant in best.faults for key, value in variant.settings.items()}
+            guess = guess | {key: value for key, value in found.items() if value != getattr(case.settings, key)}
         return None
 
     def matching_head_counts(self, guess: Guess) -> list[int]:

@@ -41,6 +41,9 @@ class ForwardNoise:
             Patch(steps.frequencies, self._frequencies),
             Patch(steps.angles, self._angles),
             Patch(steps.score, self._score),
+            Patch(steps.soft_cap, self._soft_cap),
+            Patch(steps.alibi, self._alibi),
+            Patch(steps.log_sum_exp, self._log_sum_exp),
             Patch(steps.add_mask, self._add_mask),
             Patch(steps.softmax, self._softmax),
             Patch(steps.mix, self._mix),
@@ -96,6 +99,23 @@ class ForwardNoise:
 
     # Attention
 
+    def _soft_cap(self, step: Step, scores: Tensor, cap: float) -> Tensor:
+        return self._rounding.moved(step(scores, cap), scores.new_tensor(cap), self._tanh_error())
+
+    def _tanh_error(self) -> Error:
+        """Computed as 1 - 2 / (exp(2x) + 1), it is off by a share of 1, however small it is."""
+        return self._rounding.function_error
+
+    def _alibi(self, step: Step, scores: Tensor, slopes: Tensor, offsets: Tensor) -> Tensor:
+        return self._rounding.moved(
+            step(scores, slopes, offsets), slopes.detach()[:, None, None], self._alibi_error(scores)
+        )
+
+    def _alibi_error(self, scores: Tensor) -> Error:
+        """Causal kernels add slope * key position, which is the same but for a constant, and far larger."""
+        positions = torch.arange(scores.shape[-1], dtype=scores.dtype, device="cpu")
+        return self._rounding.register_roundoff * positions
+
     def _add_mask(self, step: Step, scores: Tensor, bias: Tensor | None) -> Tensor:
         """The scores are rounded here, once, together with their mask."""
         masked = step(scores, bias)
@@ -123,6 +143,12 @@ class ForwardNoise:
 
     def _exp_error(self) -> Error:
         return self._rounding.function_error
+
+    def _log_sum_exp(self, step: Step, scores: Tensor) -> Tensor:
+        """The relative error of a sum is the absolute error of its logarithm."""
+        lse: Tensor = step(scores)[..., None]
+        error = combined(self._denominator_error(), self._exp_error())
+        return self._rounding.rounded(self._rounding.moved(lse, torch.ones_like(lse), error))[..., 0]
 
     def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
         return self._rounding.rounded(step(probabilities, v), self._value_sum_error(), self._float16_sum_error())

@@ -11,11 +11,23 @@ from torch.nn import functional
 
 from ...models.model import Case
 from ...numerics import equations, steps
-from ...numerics.attention import Context
+from ...numerics.attention import Context, attend
 from ...numerics.masks import Mask
 from ...numerics.run import Run, Step
 from . import needs
-from .entry import Cause, Fit, Variant, both, renaming, replacing, setting, wrapping
+from .entry import (
+    Cause,
+    Fit,
+    Variant,
+    both,
+    has_projections,
+    is_bare,
+    renaming,
+    replacing,
+    setting,
+    splits_heads,
+    wrapping,
+)
 
 TILES = (4, 8, 16, 32, 64, 128)
 
@@ -105,6 +117,12 @@ def _swaps(case: Case) -> Iterator[Variant]:
 
         return wrap
 
+    if is_bare(case):
+        if case.inputs["k"].shape == case.inputs["v"].shape:
+            yield wrapping("the keys and the values are exchanged", attend, exchanged(1, 2))
+        if case.inputs["q"].shape == case.inputs["k"].shape:
+            yield wrapping("the queries and the keys are exchanged", attend, exchanged(0, 1)).audited(None)
+        return
     for (i, a), (j, b) in itertools.combinations(enumerate(("query", "key", "value")), 2):
         names = f"w_{a[0]}", f"w_{b[0]}"
         weights = renaming(f"the {a} and {b} projections are exchanged", {names[0]: names[1], names[1]: names[0]})
@@ -122,7 +140,7 @@ def _key_tails(case: Case) -> Iterator[Variant]:
     for tile in TILES:
         what = f"the zeros that pad the keys to a multiple of {tile} enter the softmax"
         yield wrapping(what, steps.softmax, padded_to(tile)).audited("zero padding enters the softmax")
-    if not case.settings.add_zero_attn:
+    if "add_zero_attn" in case.model.keys and not case.settings.add_zero_attn:
         yield setting("one key of zeros enters the softmax", add_zero_attn=True).audited(None)
 
 
@@ -152,6 +170,7 @@ CAUSES = [
         lambda _: [replacing("softmax runs over the queries", steps.softmax, lambda scores: scores.softmax(-2))],
         needs=(needs.KEYS,),
         empties_rows=True,
+        mixes_queries=True,
     ),
     Cause(
         "softmax-unstable",
@@ -165,21 +184,32 @@ CAUSES = [
         "reshapes `[L,E]` straight to `[H,L,D]`, at the split, the merge or both",
         "Reshape [L,E] to [L,H,D] and transpose it to [H,L,D]; undo both steps to merge",
         lambda _: _NOT_TRANSPOSED,
+        applies=splits_heads,
         needs=(needs.HEADS, needs.QUERIES),
+        mixes_queries=True,
     ),
     Cause(
         "heads-interleaved",
         "splits the features as `[D,H]`",
         "Give head h the features from h*D to (h+1)*D - 1",
         lambda _: _INTERLEAVED,
+        applies=splits_heads,
         needs=(needs.HEADS, needs.HEAD_DIM, needs.KEYS),
     ),
-    Cause("num-heads", "uses another head count", "Use the stated head count", _head_counts, needs=(needs.KEYS,)),
+    Cause(
+        "num-heads",
+        "uses another head count",
+        "Use the stated head count",
+        _head_counts,
+        applies=splits_heads,
+        needs=(needs.KEYS,),
+    ),
     Cause(
         "batch-axis",
         "attends across the batch",
         "Attend along the sequence axis",
         _across_batch,
+        applies=has_projections,
         needs=(needs.SAMPLES,),
     ),
     Cause(
@@ -203,6 +233,7 @@ CAUSES = [
         lambda _: [wrapping("only the first L keys are used", steps.mask_bias, _truncated)],
         applies=lambda case: "key_len" in case.model.keys,
         needs=(needs.MORE_KEYS,),
+        mixes_queries=True,
     ),
     Cause(
         "kv-head-mapping",

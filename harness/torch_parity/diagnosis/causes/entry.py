@@ -54,6 +54,8 @@ class Cause:
     fits: Callable[[Case], Iterable[Fit]] = lambda case: ()
     empties_rows: bool = False  # it can leave a query without a key, which implementations treat in several ways
     subtle: bool = False  # its effect is often as small as rounding, so the test for subtle faults tries it first
+    audited: Callable[[Case], bool] = lambda case: True  # whether an audit asks such cases to catch it
+    mixes_queries: bool = False  # it does something else on a part of the queries, so it is tried on the whole case
 
 
 def replacing(what: str, step: Step, function: Step) -> Variant:
@@ -94,6 +96,15 @@ def has_layers(case: Case) -> bool:
 
 def has_projections(case: Case) -> bool:
     return case.model.has_projections
+
+
+def is_bare(case: Case) -> bool:
+    """The attention operator alone."""
+    return not case.model.has_projections
+
+
+def splits_heads(case: Case) -> bool:
+    return case.model.has_projections or "e" in case.settings.head_layout
 
 
 def sublayers(case: Case) -> dict[str, str]:

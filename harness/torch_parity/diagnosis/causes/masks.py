@@ -1,5 +1,6 @@
 """Faults in which keys a query sees."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,8 +15,9 @@ from ...numerics import steps
 from ...numerics.attention import weigh
 from ...numerics.masks import HIDING_BIAS, Mask, hidden
 from ...numerics.run import Patch, Run, Step
+from ...settings.keys import Settings
 from . import needs
-from .entry import Cause, Variant, both, replacing, wrapping
+from .entry import Cause, Fit, Variant, both, is_bare, replacing, wrapping
 
 
 def _changing(what: str, change: Callable[[Mask], Mask], sites: tuple[str, ...] = (), **settings: Any) -> Variant:
@@ -82,7 +84,7 @@ def _after_softmax(case: Case) -> Iterator[Variant]:
     arrays, causal = needs.mask_arrays(case), case.settings.is_causal
     what = "hidden keys are zeroed after the softmax"
     if arrays or causal:
-        yield late(what, lambda mask: finite(mask)._replace(causal=False, window=0), zeroed).audited("")
+        yield late(what, lambda mask: finite(mask)._replace(causal=False, left=None, right=None), zeroed).audited("")
     if arrays and causal:
         yield late(f"{what}, except by the causal mask", finite, zeroed)
         yield late("future keys are zeroed after the softmax", lambda mask: mask._replace(causal=False), zeroed)
@@ -140,9 +142,11 @@ def _causal(case: Case) -> Iterator[Variant]:
     if mask.causal:
         yield _own(case, "attention is not causal", {"causal": False}, is_causal=False)
     else:
-        yield _own(case, "attention is causal", {"causal": True, "offset": 0}, is_causal=True, causal_align="top_left")
-        if mask.keys > mask.queries:
-            fields = {"causal": True, "offset": mask.keys - mask.queries}
+        yield _own(
+            case, "attention is causal", {"causal": True, "align_end": False}, is_causal=True, causal_align="top_left"
+        )
+        if (mask.spans.key_count > mask.spans.query_count).any():
+            fields = {"causal": True, "align_end": True}
             what = "attention is causal, as against a KV cache"
             yield _own(case, what, fields, is_causal=True, causal_align="bottom_right").audited(None)
     for name, site, words in ("cross_attn", "cross_attn.", "cross-attention"), ("encoder", "encoder.", "the encoder"):
@@ -154,29 +158,88 @@ def _offsets(case: Case) -> Iterator[Variant]:
     mask = case.masks["self_attn"]
     if not mask.causal:
         return
-    if mask.queries != mask.keys:
-        corner, offset = ("top_left", 0) if mask.offset else ("bottom_right", mask.keys - mask.queries)
-        variant = _own(case, f"the causal mask is aligned {corner.replace('_', ' ')}", {"offset": offset})
+    if mask.corners_differ:
+        corner = "top_left" if mask.align_end else "bottom_right"
+        variant = _own(
+            case, f"the causal mask is aligned {corner.replace('_', ' ')}", {"align_end": not mask.align_end}
+        )
         yield replace(variant, settings={"causal_align": corner}, audited_as="the causal mask is in the other corner")
-    yield _own(case, "each query also sees the next key", {"offset": mask.offset + 1})
-    if mask.queries + mask.offset > 1:  # or it would match any fault that loses the whole attention
-        yield _own(case, "no query sees its own key", {"offset": mask.offset - 1})
+    if mask.align_end and needs.has_unused_slots(case):
+        what = "the causal mask is aligned to the last slot of k, not to each sample's last key"
+        yield _changing(what, _aligned_to_last_slot).audited(None)
+    yield _own(case, "each query also sees the next key", {"shift": 1})
+    if mask.positions(0, mask.queries).max() > 0:  # or it would match any fault that loses the whole attention
+        yield _own(case, "no query sees its own key", {"shift": -1})
+
+
+def _aligned_to_last_slot(mask: Mask) -> Mask:
+    spans = mask.spans
+    return mask._replace(sequences=spans._replace(query_index=spans.query_index + mask.keys - spans.key_count))
 
 
 def _windows(case: Case) -> Iterator[Variant]:
-    window = case.settings.sliding_window
-    for other, words in (window + 1, "one key too wide"), (window - 1, "one key too narrow"), (0, "ignored"):
-        if other or words == "ignored":
-            yield _own(case, f"the sliding window is {words}", {"window": other}, sliding_window=other)
+    settings = case.settings
+
+    def changed(what: str, **changes: Any) -> Variant:
+        other = case.masks["self_attn"].with_settings(settings._replace(**changes))
+        return _own(case, what, {"left": other.left, "right": other.right}, **changes)
+
+    windows = {"sliding_window": "the sliding window", "window_left": "the window's left side"}
+    windows["window_right"] = "the window's right side"
+    for key, words in windows.items():
+        if (size := getattr(settings, key)) == (no_limit := Settings._field_defaults[key]):
+            continue
+        if key == "window_right" and settings.is_causal:  # the causal mask hides that side anyway
+            continue
+        yield changed(f"{words} is one key too wide", **{key: size + 1})
+        if size - 1 != no_limit:
+            yield changed(f"{words} is one key too narrow", **{key: size - 1})
+        yield changed(f"{words} is ignored", **{key: no_limit})
+    if min(settings.window_left, settings.window_right) >= 0 and not settings.is_causal:
+        left, right = settings.window_left, settings.window_right
+        yield changed("the window's sides are exchanged", window_left=right, window_right=left).audited(None)
+        yield changed("the window is ignored", window_left=-1, window_right=-1).audited(None)
 
 
-# What implementations do with a query that sees no key, besides attending as if nothing were hidden.
-_UNOPENED = replacing("", steps.open_blind_rows, lambda bias: bias)
-BLIND_ROW_HABITS = (
-    _UNOPENED,  # NaN
-    replacing("", steps.open_blind_rows, lambda bias: bias.clamp_min(-1e30)),  # uniform attention
-    both("", _UNOPENED, wrapping("", steps.softmax, lambda step, scores: step(scores).nan_to_num(0))),  # none
+def _ignored(case: Case) -> Iterator[Variant]:
+    yield from _on_arrays(case, "the {} is ignored", lambda _: None)
+    if needs.has_unused_slots(case):
+
+        def all_slots(mask: Mask) -> Mask:
+            return mask._replace(sequences=mask.spans._replace(key_count=np.array([[mask.keys]])))
+
+        yield _changing("key_lengths is ignored", all_slots)
+
+
+def _scaled_by(case: Case, words: str, factor: float) -> Iterator[Variant]:
+    return _on_floats(case, f"the mask is multiplied by {words}", lambda part: part * factor)
+
+
+def _scaled(case: Case) -> Iterator[Variant]:
+    scale = case.settings.scale or case.dims.head_dim**-0.5
+    yield from _on_floats(case, "the mask is scaled with the scores", lambda part: part * abs(scale))
+    for variant in _scaled_by(case, "ln 2, as when it is added to scores that exp2 will take", math.log(2)):
+        yield variant if is_bare(case) else variant.audited(None)
+
+
+def _fitted_factors(case: Case) -> Iterator[Fit]:
+    if any(map(needs.has_finite_bias, needs.mask_arrays(case))) and case.dims.queries * (case.dims.keys - 1) >= 3:
+        yield Fit(lambda factor: next(_scaled_by(case, f"{factor:.4g}", factor)), 0.02, 50)
+
+
+# What implementations do with a query that sees no key.
+MASKED_SCORE = -1e30  # a finite stand-in for -inf
+AS_UNMASKED = replacing("", steps.clear_empty_rows, lambda probabilities, bias: probabilities)
+GIVES_NAN = both("", AS_UNMASKED, replacing("", steps.open_blind_rows, lambda bias: bias))
+GIVES_MEAN = both(
+    "",
+    replacing("", steps.open_blind_rows, lambda bias: bias.clamp_min(MASKED_SCORE)),
+    replacing(
+        "", steps.clear_empty_rows, lambda p, bias: torch.where(bias.amax(-1, True) > -math.inf, p, 1 / p.shape[-1])
+    ),
 )
+GIVES_ZEROS = both("", GIVES_NAN, wrapping("", steps.softmax, lambda step, scores: step(scores).nan_to_num(0)))
+BLIND_ROW_HABITS = (GIVES_NAN, GIVES_MEAN, GIVES_ZEROS)
 
 CAUSES = [
     Cause(
@@ -199,7 +262,7 @@ CAUSES = [
         "mask-ignored",
         "drops a mask",
         "Apply every mask to the scores",
-        lambda case: _on_arrays(case, "the {} is ignored", lambda _: None),
+        _ignored,
         needs=(needs.MASK,),
     ),
     Cause(
@@ -234,11 +297,10 @@ CAUSES = [
     ),
     Cause(
         "mask-scaled",
-        "scales an additive mask along with the scores",
-        "Add the mask after scaling the scores",
-        lambda case: _on_floats(
-            case, "the mask is scaled with the scores", lambda part: part / case.dims.head_dim**0.5
-        ),
+        "multiplies an additive mask by a factor, which is fitted: the scale, or ln 2 in an exp2 kernel",
+        "Add the mask after scaling the scores and, for exp2, multiply both by log2(e)",
+        _scaled,
+        fits=_fitted_factors,
         needs=(needs.FINITE_MASK, needs.HEAD_DIM),
     ),
     Cause(
@@ -251,10 +313,10 @@ CAUSES = [
     ),
     Cause(
         "window",
-        "has a sliding window that is off by one, or none",
-        "Let query i see the keys from i - window + 1 to i",
+        "has a window that is off by one, or none",
+        "Let query i see the keys from i - sliding_window + 1, or from i - window_left to i + window_right",
         _windows,
-        applies=lambda case: case.settings.sliding_window > 0,
+        applies=lambda case: case.settings.has_window,
         needs=(needs.WINDOW,),
     ),
 ]

@@ -26,6 +26,17 @@ def _most_keys(case: Case) -> int:
     return max(mask.keys for mask in case.masks.values())
 
 
+def has_unused_slots(case: Case) -> bool:
+    """Keys past a sample's length, which its queries could read."""
+    mask = case.masks["self_attn"]
+    return bool((mask.spans.key_count < mask.keys).any() and not mask.spans.first_key.any())
+
+
+def _is_longer_than_window(case: Case) -> bool:
+    mask = case.masks["self_attn"]
+    return any(side is not None and side + 1 < _most_keys(case) for side in (mask.left, mask.right))
+
+
 KEYS = Need(lambda case: _most_keys(case) > 1, "every case has one key, so scores cannot matter", "use several keys")
 QUERIES = Need(lambda case: case.dims.queries > 1, "every case has one query", "use several queries")
 HEADS = Need(lambda case: case.dims.heads > 1, "every case has one head", "use several heads")
@@ -75,12 +86,24 @@ GROUPS = Need(
     "add a case with 4 query heads and 2 key/value heads",
 )
 WINDOW = Need(
-    lambda case: 0 < case.settings.sliding_window < _most_keys(case),
+    _is_longer_than_window,
     "no case is longer than its window",
-    "add a case with more tokens than sliding_window",
+    "add a case with more tokens than the window",
+)
+SEVERAL_TILES = Need(
+    lambda case: _most_keys(case) > 64, "no case has more keys than a tile of 64", "add a case with 200 keys or more"
+)
+EMPTY_ROWS = Need(
+    lambda case: bool((case.masks["self_attn"].highest_bias() == -np.inf).any()),
+    "every query sees a key",
+    "add a case whose mask hides every key of one query",
 )
 # Only the outcome can tell whether these are met.
 LARGE_SCORES = Need(lambda case: False, "no score is large enough to overflow", "add a case with scores above 100")
 SMALL_INPUTS = Need(
     lambda case: False, "eps is too small beside the variance to show", "add a case with inputs and biases near 0.003"
 )
+LOW_SCORES = Need(
+    lambda case: False, "no row's scores are all far below 0", "add a row whose scores are all below -120"
+)
+SCORES_NEAR_THE_CAP = Need(lambda case: False, "the scores stay far below the cap", "use scores as large as softcap")

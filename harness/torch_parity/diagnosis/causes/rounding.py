@@ -26,11 +26,15 @@ def _one_narrow_step(case: Case, name: str) -> Iterator[Variant]:
     def result(step: Step, *arguments: Any) -> Any:
         return narrow(step(*arguments))
 
-    choices: list[tuple[str, Step, Step]] = [
-        ("the operands of linear layers", steps.linear, lambda step, x, w, bias: step(narrow(x), narrow(w), bias)),
-        ("the weight matrices", steps.linear, lambda step, x, w, bias: step(x, narrow(w), bias)),
-        ("the results of linear layers", steps.linear, result),
-        ("the parameters", steps.parameter, result),
+    choices: list[tuple[str, Step, Step]] = []
+    if case.model.has_projections:
+        choices += [
+            ("the operands of linear layers", steps.linear, lambda step, x, w, bias: step(narrow(x), narrow(w), bias)),
+            ("the weight matrices", steps.linear, lambda step, x, w, bias: step(x, narrow(w), bias)),
+            ("the results of linear layers", steps.linear, result),
+            ("the parameters", steps.parameter, result),
+        ]
+    choices += [
         ("the inputs", steps.load, result),
         ("the keys and values", steps.share_heads, result),
         ("the queries, keys and values", steps.split_heads, result),

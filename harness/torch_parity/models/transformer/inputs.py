@@ -116,10 +116,8 @@ def take_masks(contents: Contents, inputs: Mapping[str, Array], batching: Batchi
             pairs = shape_pairs(part[0], read_mask(*part), batch, settings.num_heads, rows, columns)
         if part := parts.get(padding_name):
             padding = shape_padding(part[0], read_mask(*part), batch, columns)
-        if not own:
-            return Mask(rows, columns, pairs, padding)
-        offset = columns - rows if settings.causal_align == "bottom_right" else 0
-        return Mask(rows, columns, pairs, padding, settings.is_causal, offset, min(settings.sliding_window, 2**53))
+        mask = Mask(rows, columns, pairs, padding)
+        return mask.with_settings(settings) if own else mask
 
     if "tgt" not in inputs:
         return {"self_attn": take("attn_mask", "key_padding_mask", queries, keys, own=True)}

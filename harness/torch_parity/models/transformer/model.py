@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,7 @@ from . import torch_modules
 from .forward import forward
 from .parts import first_tokens, split_at_hidden_states
 from .read import read_case
-from .slots import ATTENTION_MAP, Blueprint
+from .slots import Blueprint
 from .values import TransformerDrawing
 
 _ROTARY_KEYS = {key for key in KEYS if key.startswith("rope_")}
@@ -108,11 +107,7 @@ class Transformer(Model):
             titles = {layer.place: f"Self-attention, layer {layer.number}" for layer in case.stack.layers}
         elif self.has_layers:
             titles = {layer.place: "Self-attention" for layer in case.stack.layers}
-        words = tuple(axis.word for axis in ATTENTION_MAP.axes)
-        return {
-            title: Output(title, "attention", (f"attentions.{place}",), (), np.asarray, words).leaving_out(case.rows)
-            for place, title in titles.items()
-        }
+        return {title: case.attention_map(place) for place, title in titles.items()}
 
     def readings(self, stated: Stated) -> Iterator[list[Guess]]:
         choices = [[{}, *({key: one} for one in values if key not in stated)] for key, values in _READINGS.items()]
@@ -143,7 +138,7 @@ class Transformer(Model):
         return settings | {key: value for key, value in implied.items() if key not in settings}
 
     def needs_a_key_for_each_query(self, drawn: Mapping[str, Any]) -> bool:
-        windowed = not self.has_layers and bool(drawn.get("sliding_window"))
+        windowed = not self.has_layers and self.settings(drawn).has_window
         return windowed or drawn.get("causal_align") == "bottom_right"
 
     def draw(self, settings: Mapping[str, Any]) -> dict[str, Array]:

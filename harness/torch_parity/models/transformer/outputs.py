@@ -8,10 +8,10 @@ from ...naming.names import GRADIENT
 from ...settings.keys import Settings
 from ..model import Dimensions
 from ..outputs import Output
-from ..slots import BATCH, HEADS, Sizes, Slot
+from ..slots import ATTENTION_MAP, HEADS, Sizes, Slot
 from ..weights import Weights
 from .inputs import Batching
-from .slots import ATTENDED, ATTENTION_MAP, INPUTS, LOGITS, STATE, VOCABULARY, Blueprint
+from .slots import ATTENDED, INPUTS, LOGITS, STATE, VOCABULARY, Blueprint
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class OutputShapes:
         return found
 
     def _words(self, slot: Slot) -> tuple[str, ...]:
-        return tuple("" if axis is BATCH and not self.dims.batched else axis.word for axis in slot.axes)
+        return slot.words(self.dims.batched)
 
     def _final(self, slot: Slot, exported: Shape) -> Output:
         """An inference engine returns only the row from which it samples the next token."""

@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from ...errors import CaseError
+from ...naming.schemes import PER_HEAD
 from ...settings.stated import Statement
 from ..config_json import MODEL
-from ..contents import Contents
+from ..contents import Contents, check_upstream
 from ..infer_precision import infer_precision
 from ..model import Case, Dimensions, Model
 from ..outputs import Output
-from ..slots import BATCH, Sizes
+from ..slots import BATCH, HEADS, Sizes, check_parameters
 from ..weights import Weights, heads_of_kernels, unpack
 from .inputs import take_inputs, take_masks, take_positions
 from .outputs import OutputShapes
 from .rows import find_rows
-from .shapes import check_against_config, check_heads, check_parameters
+from .shapes import check_against_config, check_heads
 from .slots import (
     KEY_POSITIONS,
     KEY_WIDTH,
@@ -43,6 +44,7 @@ def read_case(model: Model, blueprint: Blueprint, contents: Contents) -> Case:
     inputs, batching = take_inputs(contents, blueprint.inputs, sizes)
 
     slots, attentions = parameter_slots(blueprint), attention_prefixes(blueprint)
+    sizes[HEADS] = settings.num_heads
     check_parameters(slots, structure, weights, sizes)
     for prefix in attentions:
         check_heads(prefix, weights, sizes, settings)
@@ -76,11 +78,7 @@ def read_case(model: Model, blueprint: Blueprint, contents: Contents) -> Case:
     for output in outputs:
         if output.first_row and output.rows and output.rows.left_out.all():
             raise CaseError(f"The masks leave no row of {output.name} with a single right answer.")
-    if upstream is not None and (upstream[1].any(-1) & rows.undefined[:, 0]).any():
-        raise CaseError(
-            f"grad.{upstream[0]} is not zero for queries that see no key, so the gradients have no single right "
-            "answer. Set it to zero in those rows."
-        )
+    check_upstream(upstream, rows.undefined[:, 0, :, None])
     return Case(
         model=model,
         settings=settings,
@@ -149,7 +147,9 @@ def _weight_gradients(contents: Contents, weights: Weights) -> dict[str, Output]
 
 def _torch_has_module(blueprint: Blueprint, contents: Contents, sizes: Sizes) -> bool:
     settings = contents.settings
-    if settings.rope_base or blueprint.gated or settings.norm_type != "layer":
+    if settings.rope_base or settings.softcap or blueprint.gated or settings.norm_type != "layer":
+        return False
+    if any(name.endswith(PER_HEAD) for name in contents.parameters):
         return False
     for prefix in attention_prefixes(blueprint):  # torch has no grouped heads, and no inner width of its own
         width = contents.parameters[f"{prefix}w_o.weight"].shape[0]

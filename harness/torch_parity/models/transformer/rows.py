@@ -57,8 +57,13 @@ def _undefined(
     """[B or 1, L]. An additive mask value of `hiding` or less hides its key."""
 
     def through(prefix: str, mask: Mask, keys: Array | None) -> Array:
-        has_spare_key = settings.add_zero_attn or f"{prefix}bias_k" in weights
-        return mask.undefined_rows(keys if spreading else None, has_spare_key, hiding)
+        """The queries that, in some head, see no key, or see one of these keys, whose own rows are undefined."""
+        has_sink = f"{prefix}sinks" in weights or ("sinks" in weights and "cross_attn" not in prefix)
+        has_spare_key = settings.add_zero_attn or f"{prefix}bias_k" in weights or has_sink
+        rows = np.zeros((1, 1, mask.queries), bool) if has_spare_key else mask.highest_bias() <= hiding
+        if spreading and keys is not None and keys.any():
+            rows = rows | (mask.highest_bias(among=keys) > hiding)
+        return np.asarray(rows.any(1))
 
     if not blueprint.stack.layers:
         return through("", masks["self_attn"], None)

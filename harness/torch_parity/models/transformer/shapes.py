@@ -1,38 +1,13 @@
-"""Checks that the parameters fit the inputs, each other and any `config.json`, and that each has a use."""
+"""Checks what the slots cannot say: that projections split into heads, and that they are what a `config.json` says."""
 
 from ...errors import CaseError, MissingArray
-from ...naming.structure import Structure, exported_name, missing_error, unused_error
+from ...naming.structure import exported_name, missing_error
 from ...settings.keys import Settings
 from ...settings.stated import Stated
 from ..config_json import MODEL
 from ..slots import Sizes, Slot
-from ..weights import Weights, unpacked_names
+from ..weights import Weights
 from .slots import AttentionAxes
-
-
-def check_parameters(slots: tuple[Slot, ...], structure: Structure, weights: Weights, sizes: Sizes) -> None:
-    used = 0
-    for slot in slots:
-        if (parameter := weights.parameters.get(slot.name)) is None:
-            if not slot.optional:
-                raise missing_error(slot.name, structure.kind)
-            continue
-        used += 1
-        if (expected := sizes.expected(slot, parameter.shape)) != parameter.shape:
-            is_matrix = len(expected) == 2
-            remedy = "Export it again."
-            if is_matrix and expected[1] == parameter.shape[0]:
-                remedy = 'If it is transposed, set weight_layout to "in_out" or "out_in".'
-            raise CaseError(
-                f"{parameter.stored.origin} has the shape {list(parameter.stored.shape)}, which gives {slot.name} "
-                f"{list(parameter.shape)}{' as [out, in]' if is_matrix else ''}; the inputs and the other weights need "
-                f"{list(expected)}. {remedy}"
-            )
-    if used < len(weights.parameters):
-        names = {slot.name for slot in slots}
-        for name, item in structure.parameters.items():
-            if not names.issuperset(unpacked_names(name)):
-                raise unused_error(item, structure.kind)
 
 
 def check_heads(prefix: str, weights: Weights, sizes: Sizes, settings: Settings) -> None:

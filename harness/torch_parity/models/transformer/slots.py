@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...naming.structure import Stack
-from ..slots import BATCH, HEADS, KEYS, QUERIES, Axis, Slot
+from ..slots import BATCH, PER_HEAD, Axis, Slot
 
 POSITIONS, KEY_POSITIONS = Axis("query_len", "position"), Axis("key_len", "position")
 WIDTH, MEMORY_WIDTH = Axis("embed_dim", "channel"), Axis("memory_dim", "channel")
@@ -25,7 +25,6 @@ INPUTS = {
 STATE = Slot("y", "output", (BATCH, POSITIONS, WIDTH))
 ATTENDED = Slot("y", "output", (BATCH, POSITIONS, OUTPUT_WIDTH))  # of attention alone, which need not keep the width
 LOGITS = Slot("logits", "output", (BATCH, POSITIONS, VOCABULARY))
-ATTENTION_MAP = Slot("attn_weights", "output", (BATCH, HEADS, QUERIES, KEYS))
 
 
 class Blueprint(NamedTuple):
@@ -69,6 +68,7 @@ def parameter_slots(blueprint: Blueprint) -> tuple[Slot, ...]:
 
 
 def _parameters(blueprint: Blueprint) -> Iterator[Slot]:
+    yield from PER_HEAD  # in a stack, all self-attentions share these
     if not blueprint.stack.layers:
         sources = (WIDTH, KEY_WIDTH, VALUE_WIDTH) if "q" in blueprint.inputs else (WIDTH, WIDTH, WIDTH)
         yield from _attention("", *sources, OUTPUT_WIDTH)
@@ -89,6 +89,7 @@ def _parameters(blueprint: Blueprint) -> Iterator[Slot]:
 def _stack(blueprint: Blueprint, stack: Stack, width: Axis, *, cross: bool) -> Iterator[Slot]:
     for prefix, _, _ in stack.layers:
         yield from _attention(f"{prefix}self_attn.", width, width, width, width)
+        yield from (slot._replace(name=f"{prefix}self_attn.{slot.name}", switch="") for slot in PER_HEAD)
         if cross:
             yield from _attention(f"{prefix}cross_attn.", width, MEMORY_WIDTH, MEMORY_WIDTH, width)
         yield from _linear(f"{prefix}linear1.", width, hidden_axis(prefix))

@@ -1,5 +1,6 @@
 """The arrays of one example of a Transformer sweep."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ...formats.precision import Array
 from ...naming.structure import exported_name
-from ..drawing import BIAS_SPREAD, HIDDEN_SHARE, OVERFLOWING, SHARP, Drawing
+from ..drawing import BIAS_SPREAD, HIDDEN_SHARE, SHARP, Drawing
 from ..slots import Slot
 from .slots import INPUTS, Blueprint, attention_prefixes, parameter_slots
 
@@ -66,14 +67,19 @@ class TransformerDrawing(Drawing):
                 return self.rng.uniform(0.5, 1.5, shape)
             case "norm bias":
                 return self.normal(0.3, *shape)
+            case "slopes":
+                return self.slopes()
+            case "sinks":
+                return self.sinks(SHARP**2)
         return self.normal(self._size if slot.name == "embed.weight" else self._size / 2, *shape)
 
     def _gain(self, name: str) -> float:
         if not name.endswith(("w_q.weight", "w_k.weight")):
             return 1
         # Huge scores in one attention show an overflow. In several, they would amplify rounding beyond judging.
-        is_first = name.startswith(f"{attention_prefixes(self._blueprint)[0]}w_")
-        return OVERFLOWING if is_first and self.settings["values"] == "large" else SHARP
+        if not name.startswith(f"{attention_prefixes(self._blueprint)[0]}w_"):
+            return SHARP
+        return math.sqrt(self.spread_of_scores())
 
     def _sequence(self, name: str, values: Array) -> None:
         """[B, L, ...] in the example's batch order."""
@@ -107,7 +113,9 @@ class TransformerDrawing(Drawing):
     def _masks(self, pairs_name: str, padding_name: str, queries: int, keys: int) -> Array:
         """Gives the padded keys, [B, S]. No mask hides the first key or a whole window, so each query sees one."""
         padded = np.zeros((self.samples, keys), bool)
-        window, true_attends = self.settings.get("sliding_window", 0), self.settings.get("mask_true") == "attend"
+        true_attends = self.settings.get("mask_true") == "attend"
+        sides = [self.settings.get("sliding_window", 0), self.settings.get("window_left", -1) + 1]
+        window = min(filter(None, sides), default=0)  # the keys that a query sees up to its own
         if (style := self.settings["attn_mask"]) != "none":
             hidden = self.rng.random((queries, keys)) < HIDDEN_SHARE
             hidden[:, 0] = False

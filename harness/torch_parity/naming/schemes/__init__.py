@@ -11,11 +11,13 @@ DATA_NAMES = (
     *("x", "q", "k", "v", "src", "tgt", "mem", "input_ids", "position_ids"),
     *("attn_mask", "key_padding_mask", "attention_mask", "src_mask", "src_key_padding_mask"),
     *("tgt_mask", "tgt_key_padding_mask", "memory_mask", "memory_key_padding_mask"),
-    *("y", "logits", "attn_weights"),
+    *("key_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table"),
+    *("y", "logits", "attn_weights", "lse"),
 )
 _ALIASES = {"memory": "mem", "inputs_embeds": "x", "last_hidden_state": "y"}
 _PER_LAYER = re.compile(r"(hidden_states|attentions)\.([0-9]{1,6})")
-_ONE_ARRAY = (".weight", ".bias", "bias_k", "bias_v")
+PER_HEAD = ("sinks", "alibi_slopes")  # parameters that bare attention may have too
+_ONE_ARRAY = (".weight", ".bias", "bias_k", "bias_v", *PER_HEAD)
 
 
 class Name(NamedTuple):

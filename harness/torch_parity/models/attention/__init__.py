@@ -1,0 +1,1 @@
+"""The bare attention operator: queries, keys and values in, and no weights."""
