@@ -14,6 +14,7 @@ from helpers import Made, built, case, causes, drawn, random
 from torch_parity.formats.precision import round_to
 from torch_parity.verdict import rounding
 from torch_parity.verdict.expectation import Expectation
+from torch_parity.verdict.judge import judge
 
 
 def assert_no_alarm(results):
@@ -196,3 +197,10 @@ def test_stated_tolerances_are_plain_allclose():
     assert not made.check(atol=0.99e-3, rtol=0)
     assert made.check(rtol=1.1e-3 / size)
     assert not made.check(rtol=0.9e-3 / size)
+
+
+def test_a_channel_that_is_always_large_takes_no_further_runs():
+    made = drawn("encoder_layer", head_dim=64, query_len=40)
+    weight = np.where(np.arange(128) == 3, 500, made.arrays["norm2.weight"]).astype(np.float32)
+    (comparison,) = judge(Expectation(built(made.having({"norm2.weight": weight}).computed())))
+    assert (comparison.status, comparison.runs) == ("pass", 1)

@@ -23,12 +23,14 @@ from .causes.rounding import PRECISION
 from .probe import Fault, Trial, try_changes
 from .search import faults_of
 
-# Searching costs many runs, so it depends on the error's RMS, as a share of the noise. Most correct code stays below
-# the first, so above it every fault is tried. Optimised libraries stay below the second on wide layers; between the
-# two, only the faults that are often this small are tried.
-UNUSUAL, ABOVE_BEST = 0.5, 0.15
-# An output that passed without a noisy run is searched if its RMS error is this many times that first estimate.
-# Beside a 16-bit rounding there is room for a fault; beside a float32 one there is little.
+# Searching costs many runs, so it depends on the error's RMS, as a share of the noise. Nearly all correct code stays
+# below this, so above it every fault is tried.
+UNUSUAL = 0.5
+# Below that, only the faults that are often so small are tried, down to what optimised libraries reach. An error of a
+# few roundings, which passed without a noisy run, must also be above what most correct code has.
+ABOVE_BEST, ABOVE_TYPICAL = 0.15, 0.35
+# Such an error is looked at only if its RMS is this many times the first estimate of the noise. Beside a 16-bit
+# rounding there is room for a fault; beside a float32 one there is little.
 SUSPICIOUS_IN_16_BITS, SUSPICIOUS = 0.4, 1.5
 # The work allowed, in the nanoseconds of `Case.work`; and the runs that even a large case gets, for the subtlest
 # faults.
@@ -57,7 +59,7 @@ def find_subtle_fault(expectation: Expectation, comparisons: list[Comparison]) -
     if not suspects or uses_allclose(case):
         return None
     test = _Test(expectation, suspects[0])
-    if test.size < ABOVE_BEST:
+    if test.size < (ABOVE_BEST if suspects[0].runs else ABOVE_TYPICAL):
         return None
     causes = [cause for cause in CAUSES if cause is not PRECISION and (cause.subtle or test.size > UNUSUAL)]
     # Rare forms of a fault are those that an audit leaves out.

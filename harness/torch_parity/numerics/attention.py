@@ -39,9 +39,10 @@ def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tenso
     sinks, slopes = _per_head(run, "sinks"), _per_head(run, "alibi_slopes")
     if sinks is not None:  # one more key, whose value is zero
         v = functional.pad(v, (0, 0, 0, 1))
-    ranges = list(blocks(queries, k.numel() // head_dim))
+    has_backward = context.keep is None and any(x.requires_grad for x in (q, k, v))
+    ranges = list(blocks(queries, k.numel() // head_dim, large=has_backward))
     # The backward pass would otherwise hold the probabilities of all blocks at once.
-    recomputes = len(ranges) > 1 and context.keep is None and any(x.requires_grad for x in (q, k, v))
+    recomputes = has_backward and len(ranges) > 1
 
     mixed = None
     by_block = context._replace(

@@ -150,9 +150,14 @@ def _rows(part: Array, start: int, stop: int) -> Array:
     return part[:, :, start:stop] if part.shape[2] > 1 else part
 
 
-def blocks(queries: int, elements_per_query: int) -> Iterator[tuple[int, int]]:
-    """Ranges of queries whose scores take little memory."""
-    step = max(16, BLOCK_ELEMENTS // elements_per_query)
+def blocks(queries: int, elements_per_query: int, *, large: bool = False) -> Iterator[tuple[int, int]]:
+    """Ranges of queries whose scores take little memory.
+
+    `large` ones have over 32 MiB even in float32, which glibc returns to the system once they are freed. Smaller ones
+    stay in its heap, where the nodes of a backward pass keep them from being used again.
+    """
+    step = 2 * BLOCK_ELEMENTS // elements_per_query + 1 if large else BLOCK_ELEMENTS // elements_per_query
+    step = max(16, step)
     return ((start, min(start + step, queries)) for start in range(0, queries, step))
 
 

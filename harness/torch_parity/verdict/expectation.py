@@ -15,12 +15,13 @@ from ..numerics.run import Patch
 from .backward_noise import BackwardNoise
 from .noise import ForwardNoise
 from .rounding import Rounding
-from .scale import ordinary_rms, token_rms
+from .scale import ordinary_rms, token_rms, usual_channel_ratios
 
 # The noisy runs behind each estimate, and whether they include drift. Drift only widens the noise, so an output that
 # passes without it saves its measurement.
 STAGES = ((0, False), (1, False), (1, True), (4, True), (16, True), (64, True))
 FREE_ROUNDINGS = 2  # the first estimate: no implementation is expected to do better than this
+STEADY_RUNS = 16  # with fewer, the noise of an outlier channel is taken from all of its tokens
 BATCH_ELEMENTS = 2**20  # of the largest tensor when runs go together
 
 
@@ -112,6 +113,8 @@ class Expectation:
             u, tiny = FORMATS[output.stored.type]
         sigma = np.sqrt(self._squares[output.name] / self._runs)
         floor = _row_floor(output, sigma)
+        if output.role == "tokens" and self._runs < STEADY_RUNS:
+            floor = floor * np.maximum(1, usual_channel_ratios(sigma, floor))
         if output.role == "weight gradient":  # its rows are no tokens: all sum over the same ones
             floor = np.maximum(floor, token_rms(sigma.reshape(-1)))
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way

@@ -23,3 +23,11 @@ def outlier_limit(sizes: Array) -> Array:
 def ordinary_rms(sizes: Array) -> Array:
     """Each token's RMS, with its outliers cut down to the limit."""
     return token_rms(np.minimum(sizes, outlier_limit(sizes)))
+
+
+def usual_channel_ratios(sizes: Array, token_sizes: Array) -> Array:
+    """For each channel, how many times its token's size it has in the median token of its sequence."""
+    ratios = np.divide(sizes, token_sizes, out=np.zeros_like(sizes), where=token_sizes > 0)
+    middle = (sizes.shape[-2] - 1) // 2
+    medians: Array = np.partition(ratios, middle, -2)[..., middle, None, :]
+    return medians
