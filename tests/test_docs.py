@@ -27,7 +27,7 @@ def test_the_causes_page_lists_the_entries():
 
 
 def test_every_setting_is_documented():
-    text = page("docs/reference.md") + page("docs/sweeps.md")
+    text = page("docs/reference.md") + page("docs/sweeps.md") + page("docs/attention.md")
     assert [key for key in KEYS if not re.search(rf"`(\[|--)?{key}[`\] ]|\[{key}\]", text)] == []
 
 
@@ -66,6 +66,14 @@ def test_an_export_snippet(library, tmp_path, monkeypatch):
     (tmp_path / "export.py").write_text(code)
     runpy.run_path("export.py")
     torch_parity.assert_parity("case", num_heads=2)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/attention.md"])
+def test_the_snippet_for_a_bare_kernel(name):
+    code = snippets(name, "python")[0]
+    exec(code, {})
+    with pytest.raises(AssertionError, match="attention is not causal"):
+        exec(code.replace("v, is_causal=True", "v"), {})
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
