@@ -8,20 +8,20 @@ import numpy as np
 
 from ...errors import CaseError
 from ...formats.precision import Array
-from ...formats.stored import Shape, Stored, as_floats, check_finite
-from ...naming.names import GRADIENT
-from ...numerics.masks import HIDING_BIAS, Mask, overflowing_bias
+from ...formats.stored import Stored, as_floats, check_finite
+from ...numerics.masks import Mask
 from ...settings.stated import stated_value
 from ..contents import Contents, check_upstream
 from ..infer_precision import infer_precision
 from ..model import Case, Dimensions, Model
-from ..outputs import Output, Rows
+from ..outputs import Output
 from ..read_masks import broadcast_pairs, check_score_count, read_mask
-from ..slots import ATTENTION_MAP, BATCH, HEADS, PER_HEAD, QUERIES, Sizes, Slot, check_parameters
+from ..slots import BATCH, HEADS, PER_HEAD, QUERIES, Sizes, Slot, check_parameters
 from ..weights import Weights
 from .layouts import Layout
+from .outputs import find_output, find_rows, input_gradient, with_rows
 from .sequences import KeyPlaces, take_key_places
-from .slots import KV_HEADS, LSE, VALUE_DIM, K, Q, V, Y, paged
+from .slots import KV_HEADS, VALUE_DIM, K, Q, V, paged
 
 
 def read_case(model: Model, contents: Contents) -> Case:
@@ -46,11 +46,13 @@ def read_case(model: Model, contents: Contents) -> Case:
     check_score_count(batch, heads, queries, places.keys)
     mask = _take_mask(contents, dims, places)
 
-    gradients = contents.weight_gradients() | {slot.name: _gradient(slot, layouts, sizes, places) for slot in slots}
-    find = functools.partial(_find_output, layouts["y"], sizes, dims)
+    gradients = contents.weight_gradients() | {
+        slot.name: input_gradient(slot, layouts, sizes, places) for slot in slots
+    }
+    find = functools.partial(find_output, layouts["y"], sizes, dims)
     outputs, upstream = contents.take_outputs(find, ["y", "lse"], gradients if contents.has_gradients else {})
     precision = settings.precision or infer_precision(outputs, [one.type for one in stored.values()])
-    rows, empty = _find_rows(mask, dims, precision, has_sink="sinks" in weights)
+    rows, empty = find_rows(mask, dims, precision, has_sink="sinks" in weights)
     check_upstream(upstream, rows.undefined[..., None])
     return Case(
         model=model,
@@ -61,7 +63,7 @@ def read_case(model: Model, contents: Contents) -> Case:
         inputs=inputs if places.table is None else inputs | {"block_table": places.table},
         masks={"self_attn": mask},
         rows=rows,
-        outputs=tuple(_with_rows(output, rows, empty) for output in outputs),
+        outputs=tuple(with_rows(output, rows, empty) for output in outputs),
         upstream=upstream,
         torch_oracle=""
         if settings.softcap or weights.parameters or _wants_more(outputs)
@@ -128,65 +130,6 @@ def _take_mask(contents: Contents, dims: Dimensions, places: KeyPlaces) -> Mask:
         values = read_mask(stored, settings.mask_true, "mask_true" in contents.stated)
         pairs = broadcast_pairs(stored, values, dims.batch, dims.heads, dims.queries, dims.keys)
     return Mask(dims.queries, dims.keys, pairs, sequences=places.sequences).with_settings(settings)
-
-
-def _laid_out(slot: Slot, layout: Layout, sizes: Sizes) -> Output:
-    canonical = sizes.of(slot)
-    if (canonical[0] > 1 and not layout.batched) or (canonical[1] > 1 and layout.letters == "ld"):
-        raise CaseError(f'output_layout = "{layout.letters}" lacks an axis that y, {list(canonical)}, needs.')
-    view = functools.partial(layout.view, heads=canonical[1])
-    return Output(slot.name, "tokens", (slot.name,), layout.shape(canonical), view, slot.words(layout.batched))
-
-
-def _gradient(slot: Slot, layouts: dict[str, Layout], sizes: Sizes, places: KeyPlaces) -> Output:
-    name, unused = GRADIENT + slot.name, ~places.used[:, None, :, None]
-    rows = Rows(unused, np.zeros_like(unused), unused) if slot is not Q and unused.any() else None
-    return _laid_out(slot, layouts[slot.name], sizes)._replace(
-        name=name, role="input gradient", keys=(name,), rows=rows
-    )
-
-
-def _find_output(layout: Layout, sizes: Sizes, dims: Dimensions, name: str, exported: Shape) -> Output | None:
-    if name == Y.name:
-        return _laid_out(Y, layout, sizes)
-    if name not in (LSE.name, ATTENTION_MAP.name):
-        return None
-    is_map = name == ATTENTION_MAP.name
-    canonical = (*sizes.of(LSE), dims.keys) if is_map else sizes.of(LSE)
-    shape = canonical if dims.batched else canonical[1:]
-    if exported and [n for n in exported if n != 1] == [n for n in canonical if n != 1]:  # as [B,H,L,1] or [L]
-        shape = exported
-
-    def view(array: Array) -> Array:
-        return array.reshape(canonical)
-
-    if is_map:
-        return Output(name, "attention", ("attentions.0",), shape, view, ATTENTION_MAP.words(dims.batched))
-    return Output(name, "row statistic", (name,), shape, view, LSE.words(dims.batched))
-
-
-def _find_rows(mask: Mask, dims: Dimensions, precision: str, *, has_sink: bool) -> tuple[Rows, Array]:
-    """Also gives the queries that see no key, whose output is zero.
-
-    A row that only finite mask values hide has no single right answer: float64 attends as if it were not masked, and
-    float32 evenly. A sink takes all of its attention in both.
-    """
-    highest = np.broadcast_to(mask.highest_bias(), (dims.batch, dims.heads, dims.queries))
-    empty = highest == -np.inf
-    if (highest <= HIDING_BIAS).all():
-        raise CaseError(
-            "No query sees a key, so there is nothing to check. For bare attention, True or 1 in a mask attends; if "
-            'it hides a key in yours, set mask_true = "ignore".'
-        )
-    undefined = (highest <= HIDING_BIAS) & ~empty & (not has_sink)
-    return Rows(undefined, undefined, undefined & (highest <= overflowing_bias(precision))), empty
-
-
-def _with_rows(output: Output, rows: Rows, empty: Array) -> Output:
-    if output.role != "row statistic":
-        return output.leaving_out(rows)
-    own = rows.changed(lambda flags: flags | empty)  # kernels give -inf, +inf or 0 for the lse of an empty row
-    return output._replace(rows=own) if own.left_out.any() else output
 
 
 def _shown(contents: Contents, sizes: Sizes, places: KeyPlaces) -> dict[str, Collection[Any]]:

@@ -1,7 +1,7 @@
-"""Faults of fused attention kernels: in their online softmax, their extra features and their layouts."""
+"""Faults in the online softmax of a fused kernel."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,63 +12,16 @@ from torch import Tensor
 from ...formats.precision import Array
 from ...models.model import Case
 from ...numerics import steps
-from ...numerics.attention import Context, attend
 from ...numerics.masks import Mask, hidden
-from ...numerics.run import Patch, Run, Step
+from ...numerics.run import Patch, Step
 from . import needs
-from .entry import Cause, Variant, both, dropping, is_bare, replacing, setting, wrapping
+from .entry import Cause, Variant, both, is_bare, replacing, wrapping
 from .masks import AS_UNMASKED, GIVES_MEAN, GIVES_NAN, MASKED_SCORE
 
 USUAL_TILES = (4, 8, 16, 32, 64, 128, 256, 512)
 OTHER_TILES = (5, 6, 7, *range(9, 16), 24, 48, 96, 192)
 AUDITED_TILE = 64
 FINITE_STARTS = (0.0, -1e4, -5e4)
-
-
-def _has(case: Case, name: str) -> bool:
-    return any(key.endswith(name) for key in case.weights.parameters)
-
-
-# Softcap and ALiBi
-
-
-def _softcaps(case: Case) -> Iterator[Variant]:
-    cap = case.settings.softcap
-    dropped = replacing("", steps.soft_cap, lambda scores, _: scores)
-
-    def after(what: str, hidden_keys_too: bool) -> Variant:
-        def wrap(step: Step, scores: Tensor, bias: Tensor | None) -> Tensor:
-            masked: Tensor = step(scores, bias)
-            capped = steps.soft_cap(masked, cap)
-            return capped if hidden_keys_too else torch.where(masked == -math.inf, masked, capped)
-
-        capped_late = both(what, dropped, wrapping("", steps.add_mask, wrap))
-        return both(what, capped_late, GIVES_NAN) if hidden_keys_too else capped_late  # then no row is empty
-
-    yield setting("the scores are not capped", softcap=0.0)
-    if any(mask.bias(0, 1) is not None for mask in case.masks.values()):
-        yield after("the scores are capped after the mask, so that hidden keys score -softcap", True).audited(None)
-    if _has(case, "alibi_slopes") or any(map(needs.has_finite_bias, needs.mask_arrays(case))):
-        yield after("the scores are capped after their bias is added", False)
-
-
-def _slopes(case: Case) -> Iterator[Variant]:
-    def changed(what: str, change: Callable[[Tensor], Tensor]) -> Variant:
-        return wrapping(what, steps.alibi, lambda step, scores, slopes, offsets: step(scores, change(slopes), offsets))
-
-    yield dropping("the ALiBi slopes are ignored", ("alibi_slopes",))
-    yield changed("the ALiBi bias is added, not subtracted", torch.neg)
-    if case.dims.heads > 1:
-        yield changed("the ALiBi slopes are in the reverse order of the heads", lambda slopes: slopes.flip(0))
-    scale = case.settings.scale or case.dims.head_dim**-0.5
-    yield changed("the ALiBi bias is scaled with the scores", lambda slopes: slopes * scale).audited(None)
-    if not case.settings.is_causal:
-        what = "ALiBi takes the distance with its sign, so that it favours later keys"
-        signed = replacing(what, steps.alibi, lambda scores, slopes, offsets: scores + slopes[:, None, None] * offsets)
-        yield signed.audited(None)
-
-
-# The online softmax
 
 
 def _plus_one(case: Case) -> Iterator[Variant]:
@@ -154,72 +107,7 @@ def _empty_rows(case: Case) -> Iterator[Variant]:
         yield both(what, GIVES_NAN, wrapping("", steps.mask_bias, with_finite_arrays)).audited(None)
 
 
-# Layouts
-
-
-def _layouts(case: Case) -> Iterator[Variant]:
-    stated = case.settings.head_layout
-    other = {"bhld": "blhd", "blhd": "bhld", "hld": "lhd", "lhd": "hld"}[stated]
-    heads_first = stated.index("h") < stated.index("l")
-
-    def as_read(x: Tensor) -> Tensor:
-        """What a kernel with the other strides finds in the same memory."""
-        *front, heads, length, features = x.shape
-        if heads_first:
-            return x.reshape(*front, length, heads, features).transpose(-2, -3)
-        return x.transpose(-2, -3).reshape(x.shape)
-
-    def as_written(y: Tensor) -> Tensor:
-        *front, heads, length, features = y.shape
-        if heads_first:
-            return y.transpose(-2, -3).reshape(y.shape)
-        return y.reshape(*front, length, heads, features).transpose(-2, -3)
-
-    def over_heads(step: Step, run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        mask = Mask(q.shape[-3], k.shape[-3]).with_settings(run.settings)
-        y: Tensor = step(run, *(x.transpose(-2, -3) for x in (q, k, v)), context._replace(mask=mask))
-        return y.transpose(-2, -3)
-
-    def reads(step: Step, run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Any:
-        return step(run, as_read(q), as_read(k), as_read(v), context)
-
-    ours, theirs = (f"[{','.join(letters.upper())}]" for letters in (stated, other))
-    inputs = wrapping(f"q, k and v are read with the strides of {theirs}, not of {ours}", attend, reads)
-    output = wrapping(f"y is written as {theirs}, not as {ours}", attend, lambda step, *given: as_written(step(*given)))
-    yield both(f"all arrays are indexed with the strides of {theirs}, not of {ours}", inputs, output)
-    yield inputs
-    yield output
-    if case.dims.queries % case.dims.keys == 0:  # the keys would be the heads of k, which those of q share
-        exchanged = wrapping(
-            f"the axes are taken for {theirs}, so that attention runs over the heads", attend, over_heads
-        )
-        yield replace(exchanged, settings={"head_layout": other}, audited_as=None)
-
-
 CAUSES = [
-    Cause(
-        "softcap",
-        "drops the cap on the scores, or caps them after the mask",
-        "Compute cap * tanh(score / cap) after scaling, and before any mask or bias",
-        _softcaps,
-        applies=lambda case: case.settings.softcap > 0,
-        needs=(needs.KEYS, needs.SCORES_NEAR_THE_CAP),
-    ),
-    Cause(
-        "alibi",
-        "drops, reverses, scales or mis-signs the ALiBi slopes",
-        "Subtract slope[head] * |query position - key position| from the scaled scores",
-        _slopes,
-        applies=lambda case: _has(case, "alibi_slopes"),
-        needs=(needs.KEYS,),
-    ),
-    Cause(
-        "sink-ignored",
-        "leaves the sinks out of the softmax",
-        "Add exp(sink[head] - max) to each row's denominator",
-        lambda _: [dropping("the sinks are ignored", ("sinks",))],
-        applies=lambda case: _has(case, "sinks"),
-    ),
     Cause(
         "softmax-plus-one",
         "adds 1 to the denominator of softmax",
@@ -257,14 +145,5 @@ CAUSES = [
         "Multiply lse by ln 2",
         lambda _: [wrapping("lse is a logarithm to base 2", steps.log_sum_exp, lambda step, s: step(s) / math.log(2))],
         applies=lambda case: any(output.role == "row statistic" for output in case.outputs),
-    ),
-    Cause(
-        "head-layout",
-        "takes `[B,H,L,D]` for `[B,L,H,D]`, or the reverse",
-        "Index q, k, v and y in the order that head_layout states",
-        _layouts,
-        applies=lambda case: case.settings.head_layout in ("bhld", "blhd", "hld", "lhd"),
-        needs=(needs.HEADS, needs.QUERIES),
-        mixes_queries=True,
     ),
 ]
