@@ -221,10 +221,10 @@ def test_key_lengths_that_are_ignored():
     assert causes(made.having({"y": y}).check()) == [("mask-ignored",)]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("late", "score-scale"), ("strides", "head-layout")])
+@pytest.mark.parametrize(("fault", "cause"), [("scale", "score-scale"), ("strides", "head-layout")])
 def test_a_long_case_is_explained(fault, cause):
     q, k, v = (torch.tensor(random(1, 4, 900, 16, seed=seed)) for seed in range(3))
-    if fault == "late":
+    if fault == "scale":
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1 / 16)
     else:
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(q.shape)

@@ -173,3 +173,27 @@ def test_every_cause_fails_some_case_and_is_found_again(cause):
                 assert (cause.id,) in causes(result)
                 return
     pytest.fail("it changes no case")
+
+
+EVERY_FEATURE = {"is_causal": True, "attn_mask": "additive", "softcap": 2.0, "sinks": True, "alibi_slopes": True}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *WITNESSES,
+        {"kind": "attention", "key_lengths": True, "window_left": 2, "head_layout": "ble", **EVERY_FEATURE},
+        {"kind": "attention", "cu_seqlens_q": True, "block_table": True, "num_kv_heads": 1, "lse": True},
+        {"kind": "mha", "add_zero_attn": True, "kdim": 3, "key_padding_mask": "bool", **EVERY_FEATURE},
+        {"kind": "transformer", "num_layers": 1, "gradients": True, **EVERY_FEATURE},
+    ],
+    ids=lambda options: options["kind"],
+)
+def test_only_a_cause_that_changes_shapes_may_not_fit_a_case(options):
+    """A search passes over a variant that raises, so a bug in one would only lose its explanation in silence."""
+    built = helpers.built(drawn(**options), every_output=True)
+    faults = search.faults_of(built, [cause for cause in CAUSES if not cause.changes_shapes])
+    tensors = Tensors(built.weights)
+    raising = [one.what for _, one in faults if try_changes(built, tensors, one.patches, torch.float64) is None]
+    assert len(faults) > 20
+    assert raising == []

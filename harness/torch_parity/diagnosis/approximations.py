@@ -20,6 +20,7 @@ from .probe import Probe
 
 NUDGE = 1e-3  # small enough to act linearly, and far above the rounding of a float32 trial
 EXP_WAVES = 5  # the error of a polynomial of degree n has (n + 1) / 2 waves for each power of two
+# An approximate erf or tanh has a few waves on each side of zero, and is exact from about 4 on.
 ACTIVATION_WAVES, ACTIVATION_RANGE = 24, 4.0
 # What is left of the error, for each degree of freedom that the fit has left, must be below this share.
 MOST_LEFT = 0.35

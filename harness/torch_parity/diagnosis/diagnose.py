@@ -19,6 +19,8 @@ LONG_WORK = 10e6  # from about 10 ms a run, the search uses only a part of the c
 PREFIX_TOKENS = 12  # from the first wrong one on: enough to tell faults apart
 WORTH_SHORTENING = 0.7  # the largest share of the queries that such a part may have
 FEW_VALUES = 4  # with fewer finite ones, many faults give the same output
+EQUALLY_NEAR = 1.2  # two distances within this factor differ only by noise
+MOST_FORMS = 3  # of one cause, in one sentence
 SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 
 
@@ -93,7 +95,8 @@ def explanations(case: Case, trials: list[Trial]) -> tuple[Explanation, ...]:
 def _explanation(case: Case, equals: list[Trial]) -> Explanation:
     """Of trials with the same causes, which the data cannot tell apart."""
     faults = equals[0].faults
-    equals = [trial for trial in equals if trial.distance <= 1.2 * equals[0].distance][: 3 if len(faults) == 1 else 1]
+    equals = [trial for trial in equals if trial.distance <= EQUALLY_NEAR * equals[0].distance]
+    equals = equals[: MOST_FORMS if len(faults) == 1 else 1]
     first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
     summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others) + "."
     fix = " ".join(dict.fromkeys(f"{cause.fix}." for cause, _ in faults))

@@ -12,6 +12,7 @@ from ..models.tensors import Tensors
 from ..results.cases import AttentionMaps, Evidence
 from ..verdict.judge import Comparison
 
+# These keep a report small enough to open, and its maps within 256 MiB while they are computed.
 MOST_PROBABILITIES = 2**25
 MOST_LAYERS = 12
 MOST_HEADS = 32

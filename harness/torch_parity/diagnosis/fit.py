@@ -7,9 +7,8 @@ import numpy as np
 from .causes.entry import Fit, Variant
 from .probe import Fault, Probe
 
-POINTS_PER_E_FOLD = 1.2
-MOST_POINTS = 13
-STEPS = 10
+# The grid only has to land within a factor of about 2, from where a few steps converge. Each point costs one run.
+POINTS_PER_E_FOLD, MOST_POINTS, STEPS = 1.2, 13, 10
 
 
 def fit_variant(probe: Probe, fit: Fit, beside: tuple[Fault, ...] = ()) -> Variant | None:

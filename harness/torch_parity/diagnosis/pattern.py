@@ -9,8 +9,8 @@ from ..models.model import Case
 from ..models.outputs import Output
 from ..verdict.judge import MAX_Z, RMS_Z, Comparison
 
-MOST_RANGES = 6
-BROKEN = 1e30
+MOST_RANGES = 6  # that a sentence lists
+BROKEN = 1e30  # stands for an infinite error, and can still be squared
 
 
 def wrong_along(z: Array, axis: int) -> Array:

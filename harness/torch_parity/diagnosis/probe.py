@@ -19,10 +19,12 @@ from ..verdict.expectation import Expectation, working_type
 from ..verdict.judge import MAX_Z, allclose_tolerance, difference, judge, uses_allclose
 from .causes.entry import Cause, Variant
 
-KEPT_BYTES = 2**30
+KEPT_BYTES = 2**30  # of weights that stay in memory from one trial to the next
 LARGE_MODEL = 2**21  # parameters, from which trials run in float32
 BROKEN = 1e15  # the distance of an element that is finite on one side only, and the most for any
 MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just passes is a near miss, not the cause
+NEARLY_ALL = 0.2  # a change that leaves this share of the error accounts for nearly all of it
+ONE_TOKEN_FIT = 0.01  # with no other token to confirm it, a fitted number may leave only this share
 SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 Fault = tuple[Cause, Variant]
@@ -119,7 +121,7 @@ class Probe:
         except SHAPE_ERRORS:
             return False
         # Where the changed model is too noisy to prove anything, the change must account for nearly all of the error.
-        good = ("pass", "inconclusive") if trial.distance < self.distance / 5 else ("pass",)
+        good = ("pass", "inconclusive") if trial.distance < NEARLY_ALL * self.distance else ("pass",)
         return all(
             one.status in good and one.score <= aim and one.error is not None and np.isfinite(one.error).all()
             for one in comparisons
@@ -134,5 +136,5 @@ class Probe:
         token = np.repeat(np.arange(len(token)), token)
         others = token != np.bincount(token, np.square(self.error)).argmax()
         if not others.any():
-            return self.spread > 2 and trial.distance < self.distance / 100
+            return self.spread > 2 and trial.distance < ONE_TOKEN_FIT * self.distance
         return _norm(residual[others]) < _norm(self.error[others]) / 2

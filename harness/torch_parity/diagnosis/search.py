@@ -22,10 +22,21 @@ from .probe import Fault, Probe, Trial
 # The work allowed, in the nanoseconds of `Case.work`: all that a small case can use, and enough runs for a large one.
 QUICK_WORK, MOST_WORK, WANTED_RUNS = 1.2e9, 15e9, 400
 CLOSER = 0.6  # an explanation must bring the error down to this share
-NO_EFFECT = 0.05
+# Distances are in units of noise, in which a right explanation leaves less than 1.
+NO_EFFECT = 0.05  # a change below this does nothing in the case
+BEST_DISTANCE = 0.3  # coming nearer than correct code usually does is luck, and earns nothing more
+NEAR_MISS = 1.5  # a match that leaves more may only be near the real fault
+FAR = (
+    4  # times: a trial this much further than the best is no rival, and an effect this much larger no part of the error
+)
 # How unlikely a match by chance must be, as a natural logarithm, for one fault and for two.
 SURPRISE = {1: 1.0, 2: 12.0}
 MOST_VERIFIED = 8  # of the nearest trials; each takes noisy runs of its own
+VERIFYING_RUNS = 4  # about what those cost
+FAULTS_PER_LAYER = 8  # the best aligned ones are tried in each layer alone
+LOCAL_SHARE = 0.7  # of the work, after which the rest is kept for pairs
+REPLAYED = 1 / 3  # one narrow step must bring the error down to this share: it replays the very same roundings
+PAIRS_BEFORE_FITS = 3  # the nearest faults are paired with every other before any is paired with a fitted number
 WHOLE_RUNS = 12  # about what the faults that mix queries take
 
 
@@ -77,22 +88,22 @@ class Search:
         probe = self.probe
         found: list[Trial] = []
         for trial in sorted(filter(self._convincing, trials), key=_distance)[:MOST_VERIFIED]:
-            if found and trial.distance > 4 * max(found[0].distance, 1):
+            if found and trial.distance > FAR * max(found[0].distance, 1):
                 break
-            probe.runs += 4
+            probe.runs += VERIFYING_RUNS
             if probe.reproduces(trial, self.case) and (self.whole is self.case or probe.reproduces(trial, self.whole)):
                 found.append(trial)
         return found
 
     def _convincing(self, trial: Trial) -> bool:
-        gain = self.probe.distance / max(trial.distance, 0.3)
+        gain = self.probe.distance / max(trial.distance, BEST_DISTANCE)
         return gain * CLOSER >= 1 and self.probe.spread * math.log(gain) >= SURPRISE[len(trial.faults)]
 
     def _single(self) -> list[Trial]:
         faults = [fault for fault in faults_of(self.case, self._causes) if fault[1].settings or not self._settings_only]
         self.singles = self._trials([(fault,) for fault in faults], "")
         found = self._verified(self.singles)
-        if found and found[0].distance > 1.5:  # a near miss of a fitted number can pass for something else
+        if found and found[0].distance > NEAR_MISS:  # the real fault may be a fitted number
             fitted = [trial for trial in self._fitted() if trial.distance < CLOSER * found[0].distance]
             return fitted + found
         return found
@@ -125,7 +136,7 @@ class Search:
                     layer.prefix, f"{layer.prefix.partition('layers')[0]}layer {layer.number}".replace(".", " ")
                 ),
             )
-            for cause, variant in faults[: 8 * (len(layers) > 1)]
+            for cause, variant in (faults[:FAULTS_PER_LAYER] if len(layers) > 1 else ())
             for layer in layers
         ]
         mixed = [fault for pair in itertools.zip_longest(in_layers, in_parts) for fault in pair if fault]
@@ -133,7 +144,7 @@ class Search:
         size = 2 * len(layers) if self._allowed <= WANTED_RUNS and len(layers) > 1 else len(mixed) + 1
         for start in range(0, len(mixed), size):
             batch: list[tuple[Fault, ...]] = [(fault,) for fault in mixed[start : start + size]]
-            if found := self._verified(self._trials(batch, "faults in one part only", share=0.7)):
+            if found := self._verified(self._trials(batch, "faults in one part only", share=LOCAL_SHARE)):
                 return found
         return []
 
@@ -152,7 +163,7 @@ class Search:
         if self.probe.distance * FORMATS[self.case.settings.precision].roundoff > FORMATS["bfloat16"].roundoff:
             return []
         trials = self._trials([(fault,) for fault in faults_of(self.case, [PRECISION])], PRECISION.id)
-        return self._verified([trial for trial in trials if trial.distance < self.probe.distance / 3])
+        return self._verified([trial for trial in trials if trial.distance < REPLAYED * self.probe.distance])
 
     def _on_the_whole(self) -> list[Trial]:
         """Faults that a part of the queries cannot show."""
@@ -173,16 +184,18 @@ class Search:
         if not any(output.values is not None and np.isfinite(output.values).any() for output in self.case.outputs):
             return []  # too many pairs give nothing but NaN
         # A fault that moves the output much further than the error cannot be a part of it.
-        pool = sorted((trial for trial in self._effective() if trial.effect < 4 * self.probe.distance), key=_distance)
+        pool = sorted((trial for trial in self._effective() if trial.effect < FAR * self.probe.distance), key=_distance)
         faults = [trial.faults[0] for trial in pool]
-        nearest = pool[:3]
+        nearest = pool[:PAIRS_BEFORE_FITS]
         for rank, first in enumerate(faults):
             pairs: list[tuple[Fault, ...]] = [
                 (first, second) for second in faults[rank + 1 :] if _combine(first, second)
             ]
             trials = self._trials(pairs, "some pairs of causes")
-            if rank == min(2, len(faults) - 1):
-                bases = dict.fromkeys(fault for trial in sorted(nearest, key=_distance)[:4] for fault in trial.faults)
+            if rank + 1 == min(PAIRS_BEFORE_FITS, len(faults)):
+                bases = dict.fromkeys(
+                    fault for trial in sorted(nearest, key=_distance)[: PAIRS_BEFORE_FITS + 1] for fault in trial.faults
+                )
                 trials += [trial for base in bases for trial in self._fits((base,), "some pairs of causes")]
             # Each of the two must be needed.
             if found := self._verified([trial for trial in trials if trial.distance < CLOSER * pool[0].distance]):

@@ -98,8 +98,10 @@ def _error_map(evidence: Evidence) -> dict[str, Any] | None:
     _ticks(axes.yaxis, len(error), evidence.tokens if rows in ("position", "query") else ())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     caption = "In standard deviations of rounding noise: white is below 1, and the limit (1x) for one element is 6."
-    caption += " Cyan is NaN or infinite." * bool(np.isinf(error).any())
-    caption += " Grey rows are left out." * bool(np.isnan(error).any())
+    if np.isinf(error).any():
+        caption += " Cyan is NaN or infinite."
+    if np.isnan(error).any():
+        caption += " Grey rows are left out."
     return _picture(figure, evidence.error_title, caption)
 
 
@@ -147,7 +149,8 @@ def _attention(maps: AttentionMaps, tokens: tuple[str, ...], shown: bool) -> dic
         )
         bar.tick_params(labelsize=7)
     caption = "Each row is a query, and shows how much it attends to each key. Grey is left out or not finite."
-    caption += " Yours match torch's within rounding noise." * maps.passed
+    if maps.passed:
+        caption += " Yours match torch's within rounding noise."
     if maps.exported is None:
         caption += " These are torch's: export attn_weights or attentions.N to see yours beside them."
     return _picture(figure, maps.title, caption, shown)

@@ -55,7 +55,9 @@ def write_proposal(folder: Folder) -> str:
         else:
             lines += _settings(Conventions(arrays, stated))
         if names:
-            lines += ["[names]"] * (not unknown) + [toml_line(json.dumps(ours), theirs) for ours, theirs in names]
+            if not unknown:  # or the table has begun already
+                lines.append("[names]")
+            lines += [toml_line(json.dumps(ours), theirs) for ours, theirs in names]
         if dumps:
             lines.append("[raw]")
             lines += [
@@ -117,7 +119,9 @@ def _names_table(unknown: list[UnknownArray]) -> list[str]:
 
 def _guess_module(module: str, in_layer: bool) -> str | None:
     layer = "layers.{n}." if "{n}" in module else ""
-    owner = ("cross_attn." if "cross" in module else "self_attn.") * in_layer
+    owner = ""
+    if in_layer:
+        owner = "cross_attn." if "cross" in module else "self_attn."
     candidates = [(owner + ours, words) for ours, words in _ATTENTION_WORDS.items()]
     candidates += [*_LAYER_WORDS.items(), (owner + "w_o", _MERGE_WORDS)]
     return next((layer + ours for ours, words in candidates if re.search(words, module)), None)

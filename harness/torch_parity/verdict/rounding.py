@@ -16,7 +16,7 @@ POOLED = 2**20
 FUNCTION_ROUNDINGS = 2
 # A sum of equal terms is off by at most this share of one rounding per term.
 WORST_DRIFT = 0.4
-WEIGHT_ROWS_SAMPLED = 8
+WEIGHT_ROWS_SAMPLED = 8  # weights that repeat do so in all of their rows, so a few show it
 
 Error = float | Tensor  # a relative standard deviation: one for all elements, or one that broadcasts to them
 

@@ -203,6 +203,7 @@ CAUSES = [
         _head_counts,
         applies=splits_heads,
         needs=(needs.KEYS,),
+        changes_shapes=True,
     ),
     Cause(
         "batch-axis",
@@ -211,6 +212,7 @@ CAUSES = [
         _across_batch,
         applies=has_projections,
         needs=(needs.SAMPLES,),
+        changes_shapes=True,
     ),
     Cause(
         "qkv-swapped",
@@ -218,6 +220,7 @@ CAUSES = [
         "Keep the order query, key, value, in the arguments, the weights and the export",
         _swaps,
         needs=(needs.KEYS,),
+        changes_shapes=True,
     ),
     Cause(
         "key-tail",

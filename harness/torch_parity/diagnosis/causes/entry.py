@@ -55,6 +55,7 @@ class Cause:
     empties_rows: bool = False  # it can leave a query without a key, which implementations treat in several ways
     subtle: bool = False  # its effect is often as small as rounding, so the test for subtle faults tries it first
     audited: Callable[[Case], bool] = lambda case: True  # whether an audit asks such cases to catch it
+    changes_shapes: bool = False  # so that it may not fit a case at all. Any other cause that raises has a bug
     mixes_queries: bool = False  # it does something else on a part of the queries, so it is tried on the whole case
 
 

@@ -61,6 +61,7 @@ CAUSES = [
         _layouts,
         applies=lambda case: case.settings.head_layout in ("bhld", "blhd", "hld", "lhd"),
         needs=(needs.HEADS, needs.QUERIES),
+        changes_shapes=True,
         mixes_queries=True,
     ),
 ]

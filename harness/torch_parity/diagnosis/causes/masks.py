@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...formats.precision import Array
 from ...models.model import Case
@@ -68,7 +69,10 @@ def _after_softmax(case: Case) -> Iterator[Variant]:
 
         def weighed(step: Step, run: Run, scores: Tensor, early_bias: Tensor | None) -> Tensor:
             probabilities: Tensor = step(run, scores, early_bias)
-            return probabilities if whole[0] is None else apply(probabilities, whole[0])
+            if whole[0] is None:
+                return probabilities
+            appended_keys = scores.shape[-1] - whole[0].shape[-1]  # and sinks, which are never hidden
+            return apply(probabilities, functional.pad(whole[0], (0, appended_keys)))
 
         return Variant(what, (Patch(steps.mask_bias, bias), Patch(weigh, weighed)), audited_as=None)
 

@@ -20,7 +20,7 @@ from .masks import AS_UNMASKED, GIVES_MEAN, GIVES_NAN, MASKED_SCORE
 
 USUAL_TILES = (4, 8, 16, 32, 64, 128, 256, 512)
 OTHER_TILES = (5, 6, 7, *range(9, 16), 24, 48, 96, 192)
-AUDITED_TILE = 64
+AUDITED_TILE = 64  # the most common one on GPUs
 FINITE_STARTS = (0.0, -1e4, -5e4)
 
 

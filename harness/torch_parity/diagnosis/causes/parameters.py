@@ -103,5 +103,6 @@ CAUSES = [
             case.model.has_projections and not case.model.groups_heads and case.dims.kv_heads == case.dims.heads
         ),
         needs=(needs.HEADS,),
+        changes_shapes=True,
     ),
 ]

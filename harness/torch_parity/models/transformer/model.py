@@ -124,8 +124,8 @@ class Transformer(Model):
 
     def sweep_options(self) -> dict[str, Sequence[Any]]:
         # Small inputs show a wrong eps, which only layers have.
-        small = 2 if self.has_layers else 1
-        return super().sweep_options() | {"values": ["normal"] * (9 - 2 * small) + ["small"] * small + ["large"] * 2}
+        normal, small = (5, 2) if self.has_layers else (7, 1)
+        return super().sweep_options() | {"values": ["normal"] * normal + ["small"] * small + ["large"] * 2}
 
     def complete(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
         width = drawn["num_heads"] * drawn["head_dim"]
