@@ -150,6 +150,16 @@ def test_attention_weights_and_a_float32_lse_beside_a_16_bit_output():
     assert unstated(made.having({"y": None})).status == "inconclusive"
 
 
+def test_rows_that_a_sink_all_but_empties():
+    made = drawn("attention", sinks=True)
+    made = with_outputs(made.having({"sinks": np.float32([92, 1])}))
+    y = made.arrays["y"]
+    assert 0 < np.median(abs(y[:, 0])) < np.finfo(np.float32).tiny
+    assert made.having({"y": y * (abs(y) >= np.finfo(np.float32).tiny)}).check()
+    without = with_outputs(made.having({"sinks": None})).arrays["y"]
+    assert causes(made.having({"y": without}).check()) == [("sink-ignored",)]
+
+
 def test_one_large_head_hides_no_other():
     made = drawn("attention", precision="bfloat16")
     made.arrays["v"][:, 0] *= 1024

@@ -25,6 +25,7 @@ BROKEN = 1e15  # the distance of an element that is finite on one side only, and
 MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just passes is a near miss, not the cause
 NEARLY_ALL = 0.2  # a change that leaves this share of the error accounts for nearly all of it
 ONE_TOKEN_FIT = 0.01  # with no other token to confirm it, a fitted number may leave only this share
+VANISHING = 1e-8  # beside the usual noise: a row that small is below one rounding of the others
 SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 Fault = tuple[Cause, Variant]
@@ -57,11 +58,12 @@ def _norm(z: Array) -> float:
 
 
 def _unit(expectation: Expectation, output: Output) -> Array:
-    """A row that is exactly zero has no noise, so every trial that misses it by a rounding would be equally far."""
-    sigma, exact = expectation.best_level().sigma[output.name], expectation.exact[output.name]
+    """A row that is all but zero has no noise, so every trial that misses it by a rounding would be equally far."""
+    sigma = expectation.best_level().sigma[output.name]
     if output.role != "tokens":
         return sigma
-    return np.where(exact.any(-1, keepdims=True), sigma, np.sqrt(np.square(sigma).mean()))
+    usual = np.sqrt(np.square(sigma).mean())
+    return np.where(sigma < VANISHING * usual, usual, sigma)
 
 
 class Probe:

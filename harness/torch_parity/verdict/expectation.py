@@ -120,7 +120,12 @@ class Expectation:
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
             floor = np.maximum(floor, tiny)
         sigma = np.maximum(np.maximum(sigma, floor), np.maximum(exact, tiny) * u)
-        return np.asarray(sigma)
+        return np.asarray(np.maximum(sigma, _flushed(self.case)))
+
+
+def _flushed(case: Case) -> float:
+    """GPUs and fast exps flush subnormal numbers to zero, so a sum may lose one such term for each key."""
+    return torch.finfo(working_type(case)).smallest_normal * case.dims.keys
 
 
 def _row_floor(output: Output, sizes: Array) -> Array:
