@@ -86,7 +86,7 @@ def targets(root):
         kernel = cases(root, "kernel", "causal_kernel", length)
         works += [(f"Bare attention, L={length:,}", kernel, [*PYTHON, HERE / "baselines" / "attention.py", kernel])]
     print("| Work | By hand | pytest | Command | Python |\n|---|---|---|---|---|")
-    for (title, folder, baseline), rounds in zip(works, (7, 3, 5, 5, 5), strict=True):
+    for (title, folder, baseline), rounds in zip(works, (5, 1, 3, 3, 5), strict=True):
         (base, memory), *ours = measure(folder, [baseline, *interfaces(folder).values()], rounds=rounds)
         row(title, f"{base:.2f} s, {memory:.0f} MiB", *(f"{s:.2f} s ({s / base:.2f}), {m:.0f} MiB" for s, m in ours))
     folder = cases(root, "long", "long_layer", 8192)

@@ -14,6 +14,7 @@ import torch_parity
 from helpers import built, causes, drawn, random
 from kernel_variants import FEATURES
 from torch_parity import strategies
+from torch_parity.formats.precision import round_to
 from torch_parity.models import evaluate
 from torch_parity.models.tensors import Tensors
 from torch_parity.numerics import masks
@@ -166,6 +167,54 @@ def test_one_large_head_hides_no_other():
     made = with_outputs(made)
     made.arrays["y"][:, 1] *= 1.25
     assert "only in head 1" in made.check().message
+
+
+@pytest.mark.parametrize("lost", [np.s_[:, 1], np.s_[0, 1, 7]], ids=["head", "row"])
+def test_wide_noise_in_one_head_does_not_pass_its_zeros(lost):
+    made = drawn("attention", precision="bfloat16", num_heads=8, head_dim=16, query_len=40, key_len=40)
+    made.arrays["q"][:, 1, :, 0] = made.arrays["k"][:, 1, :, 0] = 64
+    made = with_outputs(made)
+    assert made.check()
+    made.arrays["y"][lost] = 0
+    assert made.check().status in ("fail", "inconclusive")
+
+
+@pytest.mark.parametrize("kind", ["attention", "mha"])
+def test_rows_of_a_long_alibi_bias_are_compared(kind):
+    made = drawn(kind, attn_mask="additive", is_causal=True, key_len=5)
+    made = made.having({"attn_mask": np.tile(np.arange(5, dtype=np.float32) / 2 - 2000, (5, 1))})
+    made = with_outputs(made) if kind == "attention" else made.computed()
+    assert (made.check().status, made.check().rows_left_out) == ("pass", 0)
+    made.arrays["y"][..., 1, :] = 0
+    assert made.check().status == "fail"
+
+
+def test_a_float32_lse_is_not_given_a_16_bit_rounding():
+    made = kernel_case(lse=True, precision="bfloat16", key_len=500, values="normal", scale=0.3)
+    made = with_outputs(made.having({"q": made.arrays["q"] / 4}))
+    assert made.check()
+    assert made.having({"lse": round_to(made.arrays["lse"], "bfloat16")}).check()
+    assert made.having({"lse": made.arrays["lse"] - 0.04}).check().status == "fail"
+
+
+def test_exact_zeros_in_float64():
+    made = drawn("attention", precision="float64", attn_mask="bool", query_len=20, values="large")
+    y = by_hand.attention(made.arrays, made.settings)["y"]
+    assert not y.any(-1).all()
+    assert made.having({"y": y}).check()
+
+
+def test_packed_sequences_that_see_each_other():
+    made = drawn("attention", cu_seqlens_q=True)
+    whole = {name: made.arrays[name][[0, -1]] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    assert causes(made.having({"y": with_outputs(made.having(whole), batch=1).arrays["y"]}).check()) == [
+        ("mask-ignored",)
+    ]
+
+
+def test_init_says_what_is_wrong_with_the_arrays(parity):
+    (drawn("attention").write("case") / "parity.toml").unlink()
+    assert "no output" in parity("init", "case").err
 
 
 INTS = np.int32

@@ -65,7 +65,9 @@ def test_a_case_that_appears_after_collection_fails_the_run(project, workers):
     result.stdout.fnmatch_lines(["build/cases/b appeared after collection*"])
 
 
-@pytest.mark.parametrize(("export", "status"), [("spoil()", 1), ("spoil(); spoil()", 0)])
+@pytest.mark.parametrize(
+    ("export", "status"), [("spoil()", 1), ("open('build/cases/a/y.npy', 'w').close()", 1), ("spoil(); spoil()", 0)]
+)
 def test_a_case_that_is_exported_after_its_turn_is_checked_again(project, export, status):
     project.makeconftest("def pytest_collection_modifyitems(items): items.reverse()")
     project.makepyfile(test_export=SPOIL + f"def test_export(): {export}")

@@ -102,8 +102,8 @@ class Probe:
     def trial(self, *faults: Fault) -> Trial:
         blind: list[bool] = []
 
-        def watch(step: Step, bias: Tensor) -> Tensor:
-            opened: Tensor = step(bias)
+        def watch(step: Step, bias: Tensor, precision: str) -> Tensor:
+            opened: Tensor = step(bias, precision)
             blind.append(opened is not bias)
             return opened
 

@@ -13,7 +13,7 @@ from .precision import Array, numpy_type
 from .stored import INTEGER_TYPES, Origin, Shape, Stored, check_header
 
 TYPES = ("float64", "float32", "float16", "bfloat16", "bool", *sorted(INTEGER_TYPES))
-_SUFFIXES = (".bin", ".raw", ".dat", ".dump", ".f32")
+_SUFFIXES = (".bin", ".raw", ".dat", ".dump", ".f64", ".f32", ".f16", ".bf16", ".fp32", ".fp16")
 _PICKLES = ("pytorch_model", "training_args")  # transformers' own .bin files
 MOST_LISTED = 40
 

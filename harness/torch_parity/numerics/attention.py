@@ -87,7 +87,7 @@ def _attend_block(
     bias = opened = run(steps.mask_bias, mask, start, stop, q.dtype)
     if bias is not None:
         bias = functional.pad(bias, (0, scores.shape[-1] - mask.keys))  # appended keys and sinks are never hidden
-        opened = run(steps.open_blind_rows, bias)
+        opened = run(steps.open_blind_rows, bias, run.settings.precision)
     probabilities = run(weigh, run, scores, opened)
     if bias is not None and context.empty_rows_give_zeros:
         probabilities = run(steps.clear_empty_rows, probabilities, bias)

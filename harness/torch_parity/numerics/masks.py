@@ -165,6 +165,15 @@ def hidden(part: Array) -> Array:
     return part if part.dtype == bool else part <= HIDING_BIAS
 
 
+def blinding_bias(precision: str) -> float:
+    """A query whose every mask value is this low counts as seeing no key.
+
+    In 16 bits, -1000 swamps the scores. float32 still computes such rows well, and a long ALiBi bias has them, so there
+    the limit lies just above -10,000, the smallest value in common use for "hidden".
+    """
+    return -9e3 if precision in ("float32", "float64") else HIDING_BIAS
+
+
 def overflowing_bias(precision: str) -> float:
     """An additive mask value this low becomes -inf in the precision, by itself or once a score is added."""
     return -6e4 if precision == "float16" else -math.inf

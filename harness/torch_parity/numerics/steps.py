@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..settings.keys import Settings
-from .masks import HIDING_BIAS, Mask
+from .masks import Mask, blinding_bias
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -113,9 +113,9 @@ def mask_bias(mask: Mask, start: int, stop: int, dtype: torch.dtype) -> Tensor |
     return None if bias is None else torch.from_numpy(bias).to(dtype)
 
 
-def open_blind_rows(bias: Tensor) -> Tensor:
+def open_blind_rows(bias: Tensor, precision: str) -> Tensor:
     """Let a query that sees no key see all. Its row is cleared or left out later, but a NaN in it would spread."""
-    blind = bias.amax(-1, keepdim=True) <= HIDING_BIAS
+    blind = bias.amax(-1, keepdim=True) <= blinding_bias(precision)
     return bias.masked_fill(blind, 0) if blind.any() else bias
 
 

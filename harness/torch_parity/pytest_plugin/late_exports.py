@@ -41,8 +41,10 @@ class LateExportsPlugin:
             for folder in request.cases(self._checker.overrides):
                 if folder.path not in self._collected and not folder.error:
                     self._problems.append(f"{relative(folder.path)} appeared after collection, and was not checked.")
-                elif self._has_changed(folder.path, folder.files) and self._checker.check(folder).status == "fail":
-                    self._problems.append(f"{relative(folder.path)} was exported again after it passed, and now fails.")
+                elif self._has_changed(folder.path, folder.files) and not self._checker.check(folder):
+                    self._problems.append(
+                        f"{relative(folder.path)} was exported again after it passed, and no longer does."
+                    )
         session.testsfailed += bool(self._problems)
         return outcome
 

@@ -116,8 +116,8 @@ def findings(result: Result) -> list[str]:
         reasons = list(result.gaps)
         if any(output.status == "inconclusive" for output in result.outputs):
             reasons.append(
-                f"The error is within {result.precision} rounding noise, but over a tenth of the output, so this case "
-                "cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
+                f"The error is within {result.precision} rounding noise, but over a tenth of the output or most of one "
+                "row, so this case cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
             )
         return reasons
     lines, diagnosis = [], result.diagnosis

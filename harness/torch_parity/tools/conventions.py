@@ -37,11 +37,13 @@ class Conventions:
 
     def starts(self) -> list[Guess]:
         """Guesses under which the case can be read at all, the nearest output first. Raises if there is none."""
-        for rivals in model_of(self._arrays, self._stated).readings(self._stated):
+        model = model_of(self._arrays, self._stated)
+        for rivals in model.readings(self._stated):
             if found := list(self._readable(iter(rivals))):
                 distances = [self._distance(case) for _, case in track(found, "trying head counts")]
                 return [found[index][0] for index in np.argsort(distances, kind="stable")[:STARTS]]
-        self.case({} if "num_heads" in self._stated else {"num_heads": 1})
+        # Raises what is wrong with the arrays, rather than that the head count is missing.
+        self.case({"num_heads": 1} if model.has_projections and "num_heads" not in self._stated else {})
         raise AssertionError("a case that could not be read has been read")
 
     def _distance(self, case: Case) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..formats.precision import FORMATS, Array
+from ..formats.precision import FORMATS, Array, round_to
 from ..models import evaluate
 from ..models.model import Case
 from ..models.outputs import Output
@@ -38,7 +38,7 @@ def working_type(case: Case) -> torch.dtype:
 
 
 class Expectation:
-    """Of the case as it is stated or, with `changes`, of a changed model. It never looks at the user's outputs."""
+    """Of the case as it is stated or, with `changes`, of a changed model. It never depends on the user's errors."""
 
     def __init__(self, case: Case, changes: Sequence[Patch] = (), tensors: Tensors | None = None) -> None:
         self.case, self.changes = case, tuple(changes)
@@ -105,10 +105,10 @@ class Expectation:
 
     def _sigma(self, output: Output) -> Array:
         exact = np.abs(self.exact[output.name])
-        u, tiny = FORMATS[self.case.settings.precision]
+        u, tiny = FORMATS[_last_computed_type(self.case, output)]
         if not self._runs:
             free: Array = np.maximum(exact, np.maximum(_row_floor(output, exact), tiny)) * (FREE_ROUNDINGS * u)
-            return free
+            return np.asarray(np.maximum(free, _flushed(self.case)))
         if output.stored and FORMATS[output.stored.type].roundoff > u:  # stored narrower than it was computed
             u, tiny = FORMATS[output.stored.type]
         sigma = np.sqrt(self._squares[output.name] / self._runs)
@@ -121,6 +121,14 @@ class Expectation:
             floor = np.maximum(floor, tiny)
         sigma = np.maximum(np.maximum(sigma, floor), np.maximum(exact, tiny) * u)
         return np.asarray(np.maximum(sigma, _flushed(self.case)))
+
+
+def _last_computed_type(case: Case, output: Output) -> str:
+    """The case's precision, but for an lse that has more digits than that."""
+    precision, values = case.settings.precision, output.values
+    if output.role != "row statistic" or values is None or precision == "float64":
+        return precision
+    return precision if np.array_equal(values, round_to(values, precision), equal_nan=True) else "float32"
 
 
 def _flushed(case: Case) -> float:

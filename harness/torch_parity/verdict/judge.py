@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import CaseError
-from ..formats.precision import Array
+from ..formats.precision import FORMATS, Array
 from ..models.model import Case
 from ..models.outputs import Output
 from ..results.cases import OutputResult
@@ -29,6 +29,10 @@ FEWEST_TOKENS = 8  # for their median to be steady
 CHEAP_WORK = 2e6  # about 2 ms a run: up to here, waiting for 16 runs costs less than the diagnosis that follows
 # An error of this share of the output would hide most real bugs, even if rounding explains it.
 INCONCLUSIVE_SHARE = 0.1
+# A part is allowed more than the whole, since some part always has more than the average. A row that was never written
+# is off by all of its size.
+VAGUE_PART_SHARE, LOST_ROW_SHARE = 0.2, 0.75
+FEWEST_ELEMENTS = 16  # of a head or a sample, for its share to be more than chance
 # Noise of this share of the gradients is no longer linear, and has a tail that 64 runs do not show.
 DERAILED_SHARE = 0.5
 ALLCLOSE_RTOL, ALLCLOSE_ATOL = 1e-5, 1e-8  # torch.allclose's own
@@ -143,13 +147,16 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
     """Gradients count together: some, such as the key bias's, are exactly zero, and any noise is large beside that."""
     errors: dict[str, float] = {}
     sizes: dict[str, float] = {}
+    vague: set[str] = set()
     for one in comparisons:
         if one.status == "pass" and one.error is not None:
             error, size = _without_outliers(one.output, one.error, _compared_sizes(expectation, one.output))
             group = _group(one.output)
             errors[group] = errors.get(group, 0) + float(np.square(error).sum())
             sizes[group] = sizes.get(group, 0) + float(np.square(size).sum())
-    vague = {group for group, error in errors.items() if error > INCONCLUSIVE_SHARE**2 * sizes[group]}
+            if one.output.role == "tokens" and _has_vague_part(expectation.case, error, size):
+                vague.add(group)
+    vague |= {group for group, error in errors.items() if error > INCONCLUSIVE_SHARE**2 * sizes[group]}
     wrong_gradient = any(one.status == "fail" and one.output.is_gradient for one in comparisons)
     derailed = wrong_gradient and _noise_derails_gradients(expectation)
 
@@ -159,6 +166,18 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
         return derailed and one.output.is_gradient and one.score < math.inf
 
     return [one._replace(status="inconclusive") if is_vague(one) else one for one in comparisons]
+
+
+def _has_vague_part(case: Case, error: Array, sizes: Array) -> bool:
+    """Whether one row, or one head or sample, is so far off that it could be anything, however right the others are."""
+    errors, squares = np.square(error).mean(-1), np.square(sizes).mean(-1)
+    # A row may be small by chance, or below what the type can hold.
+    floor = np.maximum(squares.mean(-1, keepdims=True) / 4, FORMATS[case.settings.precision].smallest_normal ** 2)
+    squares = np.maximum(squares, floor)
+    if (errors > LOST_ROW_SHARE**2 * squares).any():
+        return True
+    is_steady = error.shape[-1] * error.shape[-2] >= FEWEST_ELEMENTS
+    return is_steady and bool((errors.sum(-1) > VAGUE_PART_SHARE**2 * squares.sum(-1)).any())
 
 
 def _compared_sizes(expectation: Expectation, output: Output) -> Array:

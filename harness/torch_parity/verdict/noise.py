@@ -122,7 +122,7 @@ class ForwardNoise:
         self._visible_keys = scores.shape[-1]
         if bias is not None:
             masked = masked.clamp_min(LOWEST_SCORE)
-            self._visible_keys = (bias > HIDING_BIAS).sum(-1, keepdim=True, dtype=scores.dtype)
+            self._visible_keys = (bias > bias.amax(-1, keepdim=True) + HIDING_BIAS).sum(-1, True, dtype=scores.dtype)
         return self._rounding.rounded(masked, self._error_of_scores)
 
     def _softmax(self, step: Step, scores: Tensor) -> Tensor:
@@ -145,10 +145,15 @@ class ForwardNoise:
         return self._rounding.function_error
 
     def _log_sum_exp(self, step: Step, scores: Tensor) -> Tensor:
-        """The relative error of a sum is the absolute error of its logarithm."""
-        lse: Tensor = step(scores)[..., None]
-        error = combined(self._denominator_error(), self._exp_error())
-        return self._rounding.rounded(self._rounding.moved(lse, torch.ones_like(lse), error))[..., 0]
+        """The relative error of a sum is the absolute error of its logarithm.
+
+        Even 16-bit kernels keep it in float32. One that does not gets its last rounding from the type of its output.
+        """
+        rounding, lse = self._rounding, step(scores)[..., None]
+        of_the_sum = combined(rounding.roundoff, self._denominator_error(), self._exp_error())
+        return rounding.moved(
+            lse, torch.ones_like(lse), combined(of_the_sum, lse.detach() * rounding.register_roundoff)
+        )[..., 0]
 
     def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
         return self._rounding.rounded(step(probabilities, v), self._value_sum_error(), self._float16_sum_error())

@@ -213,6 +213,12 @@ def _ignored(case: Case) -> Iterator[Variant]:
             return mask._replace(sequences=mask.spans._replace(key_count=np.array([[mask.keys]])))
 
         yield _changing("key_lengths is ignored", all_slots)
+    if case.masks["self_attn"].spans.first_key.any():
+
+        def one_sequence(mask: Mask) -> Mask:
+            return mask._replace(sequences=None)
+
+        yield _changing("the packed sequences are taken for one, and see each other", one_sequence)
 
 
 def _scaled_by(case: Case, words: str, factor: float) -> Iterator[Variant]:
@@ -234,10 +240,10 @@ def _fitted_factors(case: Case) -> Iterator[Fit]:
 # What implementations do with a query that sees no key.
 MASKED_SCORE = -1e30  # a finite stand-in for -inf
 AS_UNMASKED = replacing("", steps.clear_empty_rows, lambda probabilities, bias: probabilities)
-GIVES_NAN = both("", AS_UNMASKED, replacing("", steps.open_blind_rows, lambda bias: bias))
+GIVES_NAN = both("", AS_UNMASKED, replacing("", steps.open_blind_rows, lambda bias, _: bias))
 GIVES_MEAN = both(
     "",
-    replacing("", steps.open_blind_rows, lambda bias: bias.clamp_min(MASKED_SCORE)),
+    replacing("", steps.open_blind_rows, lambda bias, _: bias.clamp_min(MASKED_SCORE)),
     replacing(
         "", steps.clear_empty_rows, lambda p, bias: torch.where(bias.amax(-1, True) > -math.inf, p, 1 / p.shape[-1])
     ),

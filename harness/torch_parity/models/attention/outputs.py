@@ -8,7 +8,7 @@ from ...errors import CaseError
 from ...formats.precision import Array
 from ...formats.stored import Shape
 from ...naming.names import GRADIENT
-from ...numerics.masks import HIDING_BIAS, Mask, overflowing_bias
+from ...numerics.masks import Mask, blinding_bias, overflowing_bias
 from ..model import Dimensions
 from ..outputs import Output, Rows
 from ..slots import ATTENTION_MAP, Sizes, Slot
@@ -60,12 +60,13 @@ def find_rows(mask: Mask, dims: Dimensions, precision: str, *, has_sink: bool) -
     """
     highest = np.broadcast_to(mask.highest_bias(), (dims.batch, dims.heads, dims.queries))
     empty = highest == -np.inf
-    if (highest <= HIDING_BIAS).all():
+    blind = highest <= blinding_bias(precision)
+    if blind.all():
         raise CaseError(
             "No query sees a key, so there is nothing to check. For bare attention, True or 1 in a mask attends; if "
             'it hides a key in yours, set mask_true = "ignore".'
         )
-    undefined = (highest <= HIDING_BIAS) & ~empty & (not has_sink)
+    undefined = blind & ~empty & (not has_sink)
     return Rows(undefined, undefined, undefined & (highest <= overflowing_bias(precision))), empty
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import CaseError
 from ...formats.precision import Array
-from ...numerics.masks import HIDING_BIAS, Mask, hidden, overflowing_bias
+from ...numerics.masks import Mask, blinding_bias, hidden, overflowing_bias
 from ...settings.keys import Settings
 from ..outputs import Rows
 from ..weights import Weights
@@ -23,17 +23,18 @@ def find_rows(
     """
     none = np.zeros(next(iter(inputs.values())).shape[:2], bool)
 
-    def undefined_rows(hiding: float = HIDING_BIAS, *, spreading: bool = True) -> Array:
+    def undefined_rows(hiding: float, *, spreading: bool = True) -> Array:
         return none | _undefined(blueprint, masks, weights, settings, hiding, spreading)
 
     padded, padding = none, masks["self_attn"].padding
     if padding is not None and ("q" not in inputs or np.array_equal(inputs["q"], inputs["k"])):
         padded = none | hidden(padding)[:, 0, 0]
-    undefined = undefined_rows()
+    blinding = blinding_bias(settings.precision)
+    undefined = undefined_rows(blinding)
     left_out, may_be_nan = undefined | padded, undefined
     lost_samples: tuple[int, ...] = ()
     if undefined.any():
-        had_answers = ~(undefined_rows(spreading=False) | padded).all(1)
+        had_answers = ~(undefined_rows(blinding, spreading=False) | padded).all(1)
         lost_samples = tuple(np.flatnonzero(left_out.all(1) & had_answers).tolist())
         # An encoder layer's fast path reads any additive mask as boolean. Elsewhere, a finite one gives finite values.
         if not blueprint.stack.layers or "mem" in inputs:

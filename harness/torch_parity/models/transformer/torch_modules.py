@@ -27,6 +27,7 @@ class _Attention(nn.MultiheadAttention):
     """Calls torch's forward on blocks of queries, with one explicit float64 mask: no causal hint, no padding mask."""
 
     context: Context
+    precision: str
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
         mask, keep = self.context.mask, self.context.keep
@@ -49,7 +50,7 @@ class _Attention(nn.MultiheadAttention):
             bias = steps.mask_bias(mask, start, stop, torch.float64)
             if bias is not None:
                 if self.bias_k is None and not self.add_zero_attn:
-                    bias = steps.open_blind_rows(bias)
+                    bias = steps.open_blind_rows(bias, self.precision)
                 if mask.planes > 1:
                     bias = bias.expand(len(query), self.num_heads, stop - start, -1).flatten(0, 1)
                 else:
@@ -115,7 +116,8 @@ def _attention_values(run: Run, module: _Attention, context: Context) -> Values:
     if run.settings.scale is not None or run.settings.scale_by_layer:  # torch has no such option
         factor = score_scale(run, module.head_dim, context) * math.sqrt(module.head_dim)
         weights[0], filled[0] = weights[0] * factor, filled[0] * factor
-    attributes: dict[str, Any] = {"context": context, "in_proj_bias": torch.cat(filled)}
+    attributes: dict[str, Any] = {"context": context, "precision": run.settings.precision}
+    attributes |= {"in_proj_bias": torch.cat(filled)}
     if module.kdim == module.vdim == module.embed_dim:
         attributes["in_proj_weight"] = torch.cat(weights)
     else:
