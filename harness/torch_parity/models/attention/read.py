@@ -46,11 +46,12 @@ def read_case(model: Model, contents: Contents) -> Case:
     check_score_count(batch, heads, queries, places.keys)
     mask = _take_mask(contents, dims, places)
 
-    gradients = contents.weight_gradients() | {
-        slot.name: input_gradient(slot, layouts, sizes, places) for slot in slots
-    }
+    gradients = {}
+    if contents.has_gradients:
+        gradients = contents.weight_gradients()
+        gradients |= {slot.name: input_gradient(slot, layouts, sizes, places) for slot in slots}
     find = functools.partial(find_output, layouts["y"], sizes, dims)
-    outputs, upstream = contents.take_outputs(find, ["y", "lse"], gradients if contents.has_gradients else {})
+    outputs, upstream = contents.take_outputs(find, ["y", "lse"], gradients)
     precision = settings.precision or infer_precision(outputs, [one.type for one in stored.values()])
     rows, empty = find_rows(mask, dims, precision, has_sink="sinks" in weights)
     check_upstream(upstream, rows.undefined[..., None])
@@ -65,16 +66,17 @@ def read_case(model: Model, contents: Contents) -> Case:
         rows=rows,
         outputs=tuple(with_rows(output, rows, empty) for output in outputs),
         upstream=upstream,
-        torch_oracle=""
-        if settings.softcap or weights.parameters or _wants_more(outputs)
-        else "scaled_dot_product_attention",
+        torch_oracle=_torch_oracle(settings.softcap, weights, outputs),
         shown=_shown(contents, sizes, places),
     )
 
 
-def _wants_more(outputs: list[Output]) -> bool:
-    """Than torch's function returns."""
-    return any(output.role in ("attention", "row statistic") for output in outputs)
+def _torch_oracle(softcap: float, weights: Weights, outputs: list[Output]) -> str:
+    """The name of torch's function, unless the case needs a feature or an output that the function lacks."""
+    has_other_outputs = any(output.role in ("attention", "row statistic") for output in outputs)
+    if softcap or weights.parameters or has_other_outputs:
+        return ""
+    return "scaled_dot_product_attention"
 
 
 def _read_inputs(
