@@ -137,9 +137,7 @@ def features(root):
         seconds = {interface: [] for interface in ("pytest", "command", "Python")}
         for size in usual, 10 * usual:
             folder, lines, status = work(size)
-            for interface, (taken, _) in zip(
-                lines, measure(folder, list(lines.values()), status, rounds=3), strict=True
-            ):
+            for interface, (taken, _) in zip(lines, measure(folder, list(lines.values()), status), strict=True):
                 seconds[interface].append(f"{taken:.1f}")
         row(title, f"{usual} / {10 * usual:,}", *(" / ".join(both) for both in seconds.values()))
 

@@ -64,7 +64,7 @@ def long_layer(folder, length):
     shape = {"batch": 1, "query_len": length, "num_heads": 12, "head_dim": 8, "dim_feedforward": 384}
     ((settings, arrays),) = examples(1, is_causal=True, **shape)
     padding = np.arange(length)[None] >= length * 0.9
-    Example(settings, arrays | {"key_padding_mask": padding}).write(folder)
+    Example(settings | {"key_padding_mask": "bool"}, arrays | {"key_padding_mask": padding}).write(folder)
 
 
 def causal_kernel(folder, length):
