@@ -95,7 +95,9 @@ def _vector_for_each(stored: Stored, sequences: int, axes: int) -> Array:
 
 def _key_lengths(stored: Stored, room: Array) -> Array:
     lengths = _vector_for_each(stored, len(room), axes=1)
-    for sequence in np.flatnonzero((lengths < 0) | (lengths > room)):
+    impossible = np.flatnonzero((lengths < 0) | (lengths > room))
+    if len(impossible):
+        sequence = impossible[0]
         raise CaseError(
             f"{stored.origin} gives sequence {sequence} the length {lengths[sequence]}, but it has room for "
             f"{room[sequence]} keys."
