@@ -7,7 +7,7 @@ import numpy as np
 from torch_parity.formats.precision import round_to
 from torch_parity.sweeps.drawing import draws
 from torch_parity.sweeps.example import Example, make_arrays
-from torch_parity.sweeps.space import make_space
+from torch_parity.sweeps.kind_space import make_space
 
 PRECISIONS = ("float32", "float16", "bfloat16")
 INPUTS = ("q", "k", "v", "x", "src", "tgt", "mem")

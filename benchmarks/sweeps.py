@@ -15,7 +15,7 @@ import plain_torch
 import regimes
 import variants
 from torch_parity.sweeps.drawing import draws
-from torch_parity.sweeps.space import make_space
+from torch_parity.sweeps.kind_space import make_space
 from torch_parity.sweeps.subjects import make_subject
 from torch_parity.sweeps.sweep import run_sweep
 

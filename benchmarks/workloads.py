@@ -8,7 +8,7 @@ import plain_torch
 import torch_parity
 from torch_parity.formats.stored import to_numpy
 from torch_parity.sweeps.example import Example, make_arrays
-from torch_parity.sweeps.space import make_space
+from torch_parity.sweeps.kind_space import make_space
 
 SMALL = {"batch": range(1, 5), "query_len": range(3, 13), "key_len": range(3, 13), "head_dim": range(2, 7)}
 SMALL |= {"dim_feedforward": range(8, 40), "num_layers": [2], "vocab_size": [50]}

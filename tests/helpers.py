@@ -14,7 +14,7 @@ from torch_parity.formats.stored import from_memory, to_numpy
 from torch_parity.models.build import build_case
 from torch_parity.settings.stated import state
 from torch_parity.sweeps.example import Example, make_arrays
-from torch_parity.sweeps.space import make_space
+from torch_parity.sweeps.kind_space import make_space
 
 ROOT = Path(__file__).parent.parent
 PARITY = [sys.executable, "-m", "torch_parity"]

@@ -73,7 +73,6 @@ def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act"),
         ("llama", {"model_type": "qwen3"}, "model_type"),
@@ -86,7 +85,20 @@ def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
             {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "layer_types": ...},
             "max",
         ),
-        # The arrays contradict these.
+    ],
+)
+def test_a_config_that_is_not_understood_goes_to_transformers(tmp_path, name, change, words):
+    logits = tiny(name, tmp_path)(IDS).logits
+    edit(tmp_path, change)
+    assert check(tmp_path, {"input_ids": IDS, "logits": logits}).kind == "transformers"
+    (tmp_path / "input_ids.npy").unlink(missing_ok=True)
+    assert words in check(tmp_path, {"x": torch.ones(1, 3, 4), "logits": logits}).error
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
         ("llama", {"num_key_value_heads": 4}, "num_kv_heads = 4"),
         ("llama", {"head_dim": 8}, "head_dim = 8"),
         ("llama", {"vocab_size": 30}, "vocab_size = 30"),
@@ -96,7 +108,7 @@ def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
         ("multi-query, own head size", {"tie_word_embeddings": ...}, "lm_head.weight"),
     ],
 )
-def test_a_config_that_is_not_understood_or_not_kept_is_an_error(tmp_path, name, change, words):
+def test_a_config_that_is_not_kept_is_an_error(tmp_path, name, change, words):
     logits = tiny(name, tmp_path)(IDS).logits
     edit(tmp_path, change)
     error = check(tmp_path, {"input_ids": IDS, "logits": logits}).error

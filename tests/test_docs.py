@@ -27,7 +27,7 @@ def test_the_causes_page_lists_the_entries():
 
 
 def test_every_setting_is_documented():
-    text = page("docs/reference.md") + page("docs/sweeps.md") + page("docs/attention.md")
+    text = page("docs/reference.md") + page("docs/sweeps.md") + page("docs/attention.md") + page("docs/references.md")
     assert [key for key in KEYS if not re.search(rf"`(\[|--)?{key}[`\] ]|\[{key}\]", text)] == []
 
 
@@ -74,6 +74,14 @@ def test_the_snippet_for_a_bare_kernel(name):
     exec(code, {})
     with pytest.raises(AssertionError, match="attention is not causal"):
         exec(code.replace("v, is_causal=True", "v"), {})
+
+
+def test_the_snippets_for_references(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for code in snippets("docs/references.md", "python"):
+        exec(code, {})
+    exec(snippets("docs/models.md", "python")[0], {})
+    assert torch_parity.check("case")
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

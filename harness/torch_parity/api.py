@@ -12,7 +12,7 @@ from .formats.stored import Stored, from_memory
 from .models.build import build_case, load_case
 from .options import Options
 from .results.cases import Result
-from .settings.stated import Stated, state
+from .settings.stated import Stated, state, with_references
 from .tools.reference import exact_outputs
 
 Path = str | os.PathLike[str]
@@ -20,7 +20,8 @@ Source = Path | Mapping[str, Any]
 
 
 def _stated(settings: Mapping[str, Any]) -> Stated:
-    return state(settings, "argument")
+    own = {key: value for key, value in settings.items() if key != "references"}
+    return with_references(state(own, "argument"), settings.get("references"))
 
 
 def _in_memory(arrays: Mapping[str, Any], stated: Stated) -> list[Stored]:
@@ -29,6 +30,8 @@ def _in_memory(arrays: Mapping[str, Any], stated: Stated) -> list[Stored]:
 
 def check(source: Source, *, diagnose: bool = True, **settings: Any) -> Result:
     """Judge one case: a folder, or arrays by name. Settings are those of `parity.toml`, and override it.
+
+    `reference` may be a torch module, its class or a function. `references` is a Python file that defines such names.
 
     A case that cannot be judged gives a result with the status "error". A mistake in the call raises `CaseError`.
     """

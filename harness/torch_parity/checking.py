@@ -10,10 +10,10 @@ from .folders.find import Folder
 from .formats.stored import Stored
 from .models.build import build_case, load_case
 from .models.model import Case
+from .numerics.host import named_failures
 from .options import Options
 from .results.cases import Result
 from .settings.stated import Stated
-from .verdict.host import named_failures
 
 AMBIGUOUS_ORDER = (
     "the order of the two dense layers is ambiguous, so the one with the {} number was taken for linear1; "

@@ -1,7 +1,10 @@
 """The error that bad input raises, and the helpers that word it."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import importlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class CaseError(Exception):
@@ -24,3 +27,24 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence with a leading space, or nothing when no known word is close."""
     match = nearest(word, known)
     return f' Did you mean "{match}"?' if match else ""
+
+
+def require(package: str, why: str, extra: str) -> Any:
+    """Imports a package that only an extra installs."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise CaseError(
+            f"{why}, but it cannot be imported ({error}). Run: pip install 'torch-parity[{extra}]'"
+        ) from None
+
+
+@contextlib.contextmanager
+def blaming(what: str, remedy: str) -> Iterator[None]:
+    """Turns what a reference's own code raises into an error of the case."""
+    try:
+        yield
+    except (CaseError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise CaseError(f"{what}: {type(error).__name__}: {str(error).strip()[:400].rstrip('.')}. {remedy}") from None

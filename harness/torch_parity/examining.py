@@ -1,5 +1,6 @@
 """Judges a case part by part, and diagnoses the first part that fails."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .diagnosis.diagnose import diagnose, explanations
@@ -13,8 +14,11 @@ from .results.cases import Diagnosis, OutputResult, Result
 from .results.text import worst
 from .settings.keys import Settings
 from .verdict.expectation import Expectation
-from .verdict.host import isolated
 from .verdict.judge import Comparison, judge, summarize, uses_allclose
+from .verdict.plausibility import implausible_noise
+from .verdict.ties import settle_ties
+
+NEAR_TIES = "some choices, such as of experts, tie within rounding, and were made as your code made them"
 
 # -v shows these, if the model has them, even where they have their defaults.
 _ALWAYS_SHOWN = {
@@ -30,65 +34,85 @@ _ALWAYS_SHOWN = {
 _INFERRED = {"kind", "head_layout", "num_heads", "precision"}
 
 
+@dataclass
+class _Findings:
+    """Of the parts that have been judged so far."""
+
+    outputs: dict[str, OutputResult] = field(default_factory=dict)
+    failure: tuple[Expectation, list[Comparison]] | None = None  # the first
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    notes: dict[str, None] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+
+    def judge(self, part: Case) -> None:
+        expectation = Expectation(part)
+        expectation, comparisons, flips, doubt = settle_ties(expectation, judge(expectation))
+        if flips and all(one.status != "fail" for one in comparisons):
+            self.notes[NEAR_TIES] = None
+        if doubt:
+            self.gaps.append(doubt)
+            comparisons = [one._replace(status="pass") if one.status == "fail" else one for one in comparisons]
+        elif wide := implausible_noise(expectation, comparisons):
+            self.gaps.append(wide[1])
+        elif self.failure is None and (subtle := find_subtle_fault(expectation, comparisons)):
+            comparisons = [
+                one._replace(status="fail") if one.output.name == subtle.output else one for one in comparisons
+            ]
+            self.diagnosis = Diagnosis(explanations(part, subtle.trials), subtle=True)
+        self.outputs |= {one.output.name: summarize(expectation, one) for one in comparisons}
+        if self.failure is None and any(one.status == "fail" for one in comparisons):
+            self.failure = _narrowed(expectation, comparisons)
+
+
+def _narrowed(expectation: Expectation, comparisons: list[Comparison]) -> tuple[Expectation, list[Comparison]]:
+    """A part that holds many layers, cut down to the first that is wrong."""
+    case = expectation.case
+    failed = [one for one in comparisons if one.status == "fail"]
+    first = min(failed, key=lambda one: (one.output.depth is None, one.output.depth))
+    piece = case.model.narrowed(case, first.output)
+    return (expectation, comparisons) if piece is case else (expectation.narrowed(piece), [first])
+
+
 def examine(path: str, case: Case, options: Options, tokens_file: str | None) -> Result:
-    with isolated(case):
-        outputs: dict[str, OutputResult] = {}
-        failure: tuple[Expectation, list[Comparison]] | None = None
-        parts = case.model.parts(case)
-        diagnosis, evidence = Diagnosis(), None
-        for part in track(parts, "judging layers") if len(parts) > 1 else parts:
-            expectation = Expectation(part)
-            comparisons = judge(expectation)
-            if failure is None and (subtle := find_subtle_fault(expectation, comparisons)):
-                comparisons = [
-                    one._replace(status="fail") if one.output.name == subtle.output else one for one in comparisons
-                ]
-                diagnosis = Diagnosis(explanations(part, subtle.trials), subtle=True)
-            outputs |= {one.output.name: summarize(expectation, one) for one in comparisons}
-            if failure is None and any(one.status == "fail" for one in comparisons):
-                failure = expectation, comparisons
-        case.weights.check_unread()
-        status = worst(output.status for output in outputs.values())
-        if (gaps := coverage.gaps(case)) and status == "pass":
-            status = "inconclusive"
-
-        if failure and options.diagnose and not diagnosis.subtle:
-            diagnosis = diagnose(*failure)
-        if status in options.pictured:
-            evidence = gather(failure[0].case, failure[1], tokens_file) if failure else gather(case, [], tokens_file)
-
-    wrong_part = failure[0].case.part if failure and len(parts) > 1 else Part()
-    return Result(
+    result = Result(
         path,
-        status,
+        "inconclusive",
         kind=case.settings.kind,
+        model=case.model.title,
         precision=case.settings.precision,
-        shape=_shape(case),
+        shape=case.model.sizes(case),
         oracle=case.torch_oracle or "equations",
         rule="allclose" if uses_allclose(case) else "noise",
-        outputs=tuple(outputs[output.name] for output in case.outputs),
         rows_left_out=int(case.rows.left_out.any(1).sum()),
-        notes=coverage.notes(case),
+        settings=_settings(case),
+    )
+    if case.doubt:
+        return replace(result, gaps=(case.doubt,))
+    with case.isolated():
+        found, parts, evidence = _Findings(), case.model.parts(case), None
+        for part in track(parts, "judging layers") if len(parts) > 1 else parts:
+            found.judge(part)
+        case.weights.check_unread()
+        status, failure = worst(output.status for output in found.outputs.values()), found.failure
+        if (gaps := (*coverage.gaps(case), *found.gaps[:1])) and status == "pass":
+            status = "inconclusive"
+        diagnosis = (
+            diagnose(*failure) if failure and options.diagnose and not found.diagnosis.subtle else found.diagnosis
+        )
+        if status in options.pictured:
+            evidence = gather(failure[0].case, failure[1], tokens_file) if failure else gather(case, [], tokens_file)
+    wrong_part = failure[0].case.part if failure and (len(parts) > 1 or case.model.survey) else Part()
+    return replace(
+        result,
+        status=status,
+        outputs=tuple(found.outputs[output.name] for output in case.outputs),
+        notes=(*coverage.notes(case), *found.notes),
         gaps=gaps,
         first_wrong=wrong_part.words,
         first_wrong_layer=wrong_part.layer,
         diagnosis=diagnosis,
-        settings=_settings(case),
         evidence=evidence,
     )
-
-
-def _shape(case: Case) -> dict[str, int]:
-    dims = case.dims
-    shape = {"B": dims.batch, "L": dims.queries, "S": dims.keys, "E": dims.width, "H": dims.heads}
-    if not dims.batched:
-        del shape["B"]
-    if len(case.inputs) == 1:
-        del shape["S"]
-    if not case.model.has_projections:
-        del shape["E"]
-        shape["D"] = dims.head_dim
-    return shape | {"layers": case.layers} if case.layers > 1 else shape
 
 
 def _settings(case: Case) -> dict[str, tuple[Any, str]]:

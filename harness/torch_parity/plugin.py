@@ -10,6 +10,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--parity-html", metavar="FILE", help="write a self-contained report of the cases")
     group.addoption("--parity-maps", action="store_true", help="put attention maps of passing cases in the report too")
     group.addoption("--parity-no-diagnose", action="store_true", help="do not search for the cause of a failure")
+    group.addoption("--parity-references", metavar="FILE", help="the Python file that defines what `reference` names")
+    parser.addini("parity_references", "the file for --parity-references", type="paths", default=[])
     parser.addini("parity_dirs", "folders of cases to check when --parity is not given", type="paths", default=[])
 
 

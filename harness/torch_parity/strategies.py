@@ -5,9 +5,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from .sweeps.drawing import SEEDS, choices
+from .sweeps.drawing import SEEDS
 from .sweeps.example import Example, make_arrays
-from .sweeps.space import make_space
+from .sweeps.kind_space import make_space
 
 __all__ = ["Example", "examples", "shapes"]
 
@@ -18,7 +18,7 @@ def shapes(
     """Dimensions, features and a seed, as a sweep's `parity.toml` states them. The options are those of `sweep`."""
     space = make_space({"kind": kind, "gradients": False, **fixed}, vary, "argument")
     return st.builds(
-        lambda choice, seed: space.settings(choice) | {"seed": seed}, choices(space), st.integers(0, SEEDS - 1)
+        lambda choice, seed: space.settings(choice) | {"seed": seed}, space.choices(), st.integers(0, SEEDS - 1)
     )
 
 

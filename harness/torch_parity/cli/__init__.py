@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, *, reports: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="state a setting; repeatable")
+        sub.add_argument("--references", metavar="FILE", help="the Python file that defines what `reference` names")
         if reports:
             sub.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
             sub.add_argument("-v", "--verbose", action="store_true", help="show passes, scores and settings too")
@@ -57,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="KEY[=A,B,C|=A..B]",
         help="narrow a dimension, or let a feature vary; repeatable",
+    )
+    sweep.add_argument(
+        "--input", action="append", default=[], metavar="NAME=A,B", help="an array of a reference, with its dimensions"
     )
     sweep.add_argument("--gradients", action="store_true", help="check the backward pass too")
     sweep.add_argument("--self-export", action="store_true", help="the command makes its own weights and inputs")

@@ -4,11 +4,11 @@ import os
 import sys
 from argparse import Namespace
 
-from ..settings.stated import Stated, parse_assignments, state
+from ..settings.stated import Stated, parse_assignments, state, with_references
 
 
 def stated(arguments: Namespace) -> Stated:
-    return state(parse_assignments(arguments.set), "--set")
+    return with_references(state(parse_assignments(arguments.set), "--set"), arguments.references)
 
 
 def style(arguments: Namespace) -> dict[str, bool]:

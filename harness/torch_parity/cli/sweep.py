@@ -7,7 +7,9 @@ from ..report.as_json import sweep_json
 from ..results.sweeps import format_sweep
 from ..results.text import EXIT_CODES
 from ..settings.stated import parse_assignments
-from ..sweeps.space import make_space, parse_vary
+from ..sweeps.api import space_for
+from ..sweeps.reference_space import parse_input
+from ..sweeps.space import parse_vary
 from ..sweeps.subjects import make_subject
 from ..sweeps.sweep import run_sweep
 from .arguments import style
@@ -19,9 +21,16 @@ def sweep(arguments: Namespace) -> int:
         return shlex.join(["parity", "sweep", *added, *arguments.argv[1:]])
 
     fixed = {"kind": arguments.kind, "gradients": arguments.gradients, **parse_assignments(arguments.set)}
+    if arguments.references:
+        fixed["references"] = arguments.references
     result = run_sweep(
         make_subject(arguments.command, arguments.timeout, arguments.self_export),
-        make_space(fixed, dict(map(parse_vary, arguments.vary)), "the command line"),
+        space_for(
+            fixed,
+            dict(map(parse_vary, arguments.vary)),
+            dict(map(parse_input, arguments.input)) or None,
+            "the command line",
+        ),
         examples=arguments.examples,
         seed=arguments.seed,
         save=arguments.save,

@@ -85,7 +85,7 @@ def _explains(probe: Probe, patches: list[Patch]) -> bool:
 def _varies_by_token(probe: Probe) -> bool:
     """An approximate rsqrt scales each token in each norm by a factor of its own."""
     case, output = probe.case, probe.case.outputs[0]
-    if output.role != "tokens" or output.values is None:
+    if output.role != "tokens" or output.values is None or case.model.survey:
         return False
     layers = [*case.encoder.layers, *case.stack.layers]
     sites = [f"{layer.prefix}{name}." for layer in layers for name in norm_names(case)]

@@ -50,7 +50,7 @@ def _wrong_shape(output: Output) -> str:
 
 
 def _plural(name: str) -> str:
-    return name[:-1] + "ies" if name.endswith("ry") else name + "s"
+    return name[:-1] + "ies" if name.endswith("ry") else name.replace("index", "indice") + "s"
 
 
 def _ranges(name: str, indices: Array) -> str:

@@ -1,5 +1,6 @@
 """Looks for the simplest known faults that reproduce the user's output, within a bounded amount of work."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +13,8 @@ from ..models.model import Case
 from ..numerics import steps
 from ..progress import track
 from ..verdict.expectation import Expectation
-from .causes import CAUSES
-from .causes.entry import Cause, Variant, norm_names, sublayers
+from .causes import causes_of
+from .causes.entry import Cause, Fit, Variant, norm_names, sublayers
 from .causes.masks import BLIND_ROW_HABITS
 from .causes.rounding import PRECISION
 from .fit import fit_variant
@@ -37,10 +38,14 @@ FAULTS_PER_LAYER = 8  # the best aligned ones are tried in each layer alone
 LOCAL_SHARE = 0.7  # of the work, after which the rest is kept for pairs
 REPLAYED = 1 / 3  # one narrow step must bring the error down to this share: it replays the very same roundings
 PAIRS_BEFORE_FITS = 3  # the nearest faults are paired with every other before any is paired with a fitted number
+FEWEST_MODULE_RUNS = 50  # enough to find a wrong activation or eps in one layer of a large model
+# A fault in one of n equal places lines up with the same fault in all of them by about 1 / sqrt(n).
+PROMISING = 0.15
+ALIGNED = 0.7  # a fault in the right place, but with the wrong number, lines up with the error at least this well
 WHOLE_RUNS = 12  # about what the faults that mix queries take
 
 
-def faults_of(case: Case, causes: Iterable[Cause] = CAUSES) -> list[Fault]:
+def faults_of(case: Case, causes: Iterable[Cause]) -> list[Fault]:
     return [(cause, variant) for cause in causes if cause.applies(case) for variant in cause.variants(case)]
 
 
@@ -52,7 +57,10 @@ class Search:
         self.probe, self.whole, self.case = probe, whole, probe.case
         work = self.case.work
         self._allowed = max(QUICK_WORK / work, min(WANTED_RUNS, MOST_WORK / work))
-        self._causes = [cause for cause in CAUSES if cause is not PRECISION and cause.applies(self.case)]
+        if self.case.model.survey:  # it cannot be shortened
+            self._allowed = max(self._allowed, FEWEST_MODULE_RUNS)
+        self._narrowed: set[Variant] = set()
+        self._causes = [cause for cause in causes_of(self.case) if cause is not PRECISION]
         self.singles: list[Trial] = []
         self.not_tried: list[str] = []
 
@@ -60,7 +68,9 @@ class Search:
         """Explanations of the first stage that has any, closest first."""
         stages: list[Callable[[], list[Trial]]] = [self._single, self._narrow, self._fitted, self._local]
         stages += [self._on_the_whole, self._pairs]
-        if self._settings_only:
+        if self.case.model.survey:
+            stages = [self._in_modules, self._narrow, self._fitted, self._in_any_module, self._pairs]
+        elif self._settings_only:
             stages.remove(self._local)
         for stage in stages:
             if found := stage():
@@ -148,6 +158,58 @@ class Search:
                 return found
         return []
 
+    def _in_modules(self) -> list[Trial]:
+        """Each cause in turn, and at once in single modules if it points the way of the error."""
+        for cause in self._causes:
+            trials = self._trials([(fault,) for fault in faults_of(self.case, [cause])], "")
+            self.singles += trials
+            found = self._verified(trials)
+            if found and found[0].distance > NEAR_MISS:  # the real fault may be a fitted number
+                return [trial for trial in self._fitted() if trial.distance < CLOSER * found[0].distance] + found
+            best = max(trials, key=lambda trial: trial.alignment, default=None)
+            if (
+                not found
+                and best
+                and (cause.often_local or best.alignment > max(PROMISING, 4 / self.probe.spread**0.5))
+            ):
+                found = self._narrower(best)
+            if found:
+                return found
+        return []
+
+    def _in_any_module(self) -> list[Trial]:
+        for trial in sorted(self._effective(), key=lambda trial: -trial.alignment):
+            if found := self._narrower(trial):
+                return found
+        return []
+
+    def _narrower(self, trial: Trial) -> list[Trial]:
+        ((cause, variant),) = trial.faults
+        if variant.narrower is None or variant in self._narrowed:
+            return []
+        self._narrowed.add(variant)
+        trials = []
+        for local in track(variant.narrower(), f"placing {cause.id}"):
+            trials += self._trials([((cause, local),)], "faults in one module only")
+            if trials and trials[-1].distance <= NEAR_MISS and self.case.work > QUICK_WORK / WANTED_RUNS:
+                break
+        if found := self._verified(trials):
+            return found
+        best = max(trials, key=lambda one: one.alignment, default=None)
+        return self._at(cause, trials.index(best)) if best and best.alignment > ALIGNED else []
+
+    def _at(self, cause: Cause, place: int) -> list[Trial]:
+        """The form or the number that comes nearest in all modules need not be that of the faulty one."""
+        if not cause.shares_places:
+            return []
+        others = [((cause, _narrowed_to(variant, place)),) for variant in cause.variants(self.case)]
+        if found := self._verified(self._trials(list(others), "faults in one module only")):
+            return found
+        fits = [fit._replace(variant=functools.partial(_at_place, fit, place)) for fit in cause.fits(self.case)]
+        variants = [fit_variant(self.probe, fit) for fit in fits if self._within_budget("fitted numbers")]
+        fitted = [self.probe.trial((cause, one)) for one in variants if one]
+        return self._verified([one for one in fitted if self.probe.holds_elsewhere(one)])
+
     def _in_parts(self, cause: Cause, variant: Variant) -> list[Variant]:
         sites = {}
         if cause.part == "norm":
@@ -202,6 +264,14 @@ class Search:
                 return found
             nearest += sorted(trials, key=_distance)[:1]
         return []
+
+
+def _narrowed_to(variant: Variant, place: int) -> Variant:
+    return variant.narrower()[place] if variant.narrower else variant
+
+
+def _at_place(fit: Fit, place: int, number: float) -> Variant:
+    return _narrowed_to(fit.variant(number), place)
 
 
 def _distance(trial: Trial) -> float:

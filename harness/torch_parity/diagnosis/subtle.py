@@ -18,7 +18,7 @@ from ..numerics import steps
 from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, rms_of_compared, uses_allclose
-from .causes import CAUSES
+from .causes import causes_of
 from .causes.rounding import PRECISION
 from .probe import Fault, Trial, try_changes
 from .search import faults_of
@@ -35,6 +35,7 @@ SUSPICIOUS_IN_16_BITS, SUSPICIOUS = 0.4, 1.5
 # The work allowed, in the nanoseconds of `Case.work`; and the runs that even a large case gets, for the subtlest
 # faults.
 MOST_WORK, FEWEST_RUNS = 60e6, 10
+MOST_MODULE_WORK = 0.5e9  # a large module gets those runs only as far as they fit in this
 # Taking the fault's effect away must leave less than this share of the error's energy.
 MOST_LEFT = 0.9
 # The error along the effect, in standard deviations of what rounding puts there. Chance alone stays below 5; the
@@ -61,10 +62,13 @@ def find_subtle_fault(expectation: Expectation, comparisons: list[Comparison]) -
     test = _Test(expectation, suspects[0])
     if test.size < (ABOVE_BEST if suspects[0].runs else ABOVE_TYPICAL):
         return None
-    causes = [cause for cause in CAUSES if cause is not PRECISION and (cause.subtle or test.size > UNUSUAL)]
+    causes = [cause for cause in causes_of(case) if cause is not PRECISION and (cause.subtle or test.size > UNUSUAL)]
     # Rare forms of a fault are those that an audit leaves out.
     faults = sorted(faults_of(test.case, causes), key=lambda fault: not fault[0].subtle or fault[1].audited_as is None)
-    fitting = list(test.fitting(faults[: max(FEWEST_RUNS, int(MOST_WORK / test.case.work))]))
+    runs = max(FEWEST_RUNS, int(MOST_WORK / test.case.work))
+    if case.model.survey and case.work > MOST_WORK:  # it cannot be cut into layers or tokens
+        runs = min(runs, int(MOST_MODULE_WORK / case.work)) if test.size > UNUSUAL else 0
+    fitting = list(test.fitting(faults[:runs]))
     if not fitting:
         return None
     best = min(trial.distance for trial in fitting)
@@ -102,7 +106,7 @@ class _Test:
         assert comparison.error is not None
         self.case = case.with_outputs([output])
         self._expectation, self._name = expectation, output.name
-        self._tensors = Tensors(case.weights, 2**28)
+        self._tensors = expectation.tensors if case.model.survey else Tensors(case.weights, 2**28)
         compared = output.compared
         self._rows = np.broadcast_to(True if compared is None else compared, comparison.error.shape)[..., 0]
         self._unit = expectation.best_level().sigma[output.name][self._rows]

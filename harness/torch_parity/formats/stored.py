@@ -12,6 +12,7 @@ from .precision import FORMATS, Array, numpy_type
 
 MAX_ARRAY_BYTES = 16 * 2**30
 MAX_MEMBERS = 20_000
+CHECKED_AT_ONCE = 2**20
 INTEGER_TYPES = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 Shape = tuple[int, ...]
@@ -84,11 +85,18 @@ def read_integers(stored: Stored) -> Array:
     return integers
 
 
+def _all_finite(values: Array) -> bool:
+    """A large table goes in pieces, so that the flags take no memory."""
+    if values.size <= CHECKED_AT_ONCE:
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+    pieces = np.array_split(values, min(len(values), values.size // CHECKED_AT_ONCE + 1))
+    return all(np.isfinite(piece).all() for piece in pieces)
+
+
 def check_finite(origin: Origin, values: Array, axes: str = "") -> None:
     """`axes` names those of `values`, if they are not the exported ones."""
-    finite = np.isfinite(values)
-    if np.count_nonzero(finite) < finite.size:
-        first = np.argwhere(~finite)[0].tolist()
+    if not _all_finite(values):
+        first = np.argwhere(~np.isfinite(values))[0].tolist()
         place = f"{first}, as {axes}" if axes else first
         raise CaseError(
             f"{origin} holds {values[tuple(first)]} at {place}. Weights and inputs must be finite: "

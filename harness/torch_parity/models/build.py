@@ -1,5 +1,6 @@
 """Makes a `Case` of arrays and settings, or says what is wrong with them."""
 
+import re
 from dataclasses import replace
 
 from ..errors import CaseError, MissingArray
@@ -7,13 +8,17 @@ from ..folders.contents import read_contents
 from ..folders.find import Folder, unlisted_dumps
 from ..formats import raw
 from ..formats.stored import Stored
+from ..naming.names import as_written
 from ..naming.structure import Structure, find_structure
 from ..settings.stated import Stated, Statement, override, state, stated_value
-from .config_json import read_configs
+from .config_json import CONFIG, read_configs
 from .contents import Contents
 from .features import check_stated_features
 from .kinds import MODELS
-from .model import Case, Model
+from .model import Case, Kind
+from .module.plain import plain_program
+from .module.pretrained import pretrained_program
+from .module.read import read_case
 from .weights import DenseOrder, dense_order
 
 
@@ -32,7 +37,7 @@ def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool =
         raise
 
 
-def model_of(arrays: list[Stored], stated: Stated) -> Model:
+def model_of(arrays: list[Stored], stated: Stated) -> Kind:
     return MODELS[_structure(arrays, stated).kind]
 
 
@@ -41,6 +46,10 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
 
     `outer_first` chooses the other order for a feed-forward network whose names and shapes allow both.
     """
+    if "reference" in stated:
+        return read_case(plain_program(arrays, stated), stated, every_output=every_output)
+    if needs_transformers(arrays, stated):
+        return read_case(pretrained_program(stated[CONFIG].value, arrays, stated), stated, every_output=every_output)
     structure = _structure(arrays, stated)
     order = dense_order(structure, arrays)
     if order is DenseOrder.OUTER_FIRST or (order is DenseOrder.EITHER and outer_first):
@@ -52,6 +61,22 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
     case = model.read(Contents(structure, arrays, settings, stated, every_output=every_output))
     check_stated_features(case)
     return replace(case, either_dense_order=True) if order is DenseOrder.EITHER else case
+
+
+def needs_transformers(arrays: list[Stored], stated: Stated) -> bool:
+    """The files decide this, and never what is installed."""
+    if CONFIG not in stated:
+        return False
+    config = stated[CONFIG].value
+    names = {as_written(stored.origin, stated_value(stated, "names", ()))[-1] for stored in arrays}
+    is_whole_model = bool(names & {"input_ids", "inputs_embeds"})
+    if config.problem:
+        return True
+    if "bert" in config.values["model_type"]:  # our kinds have only its layers
+        return is_whole_model
+    classes = config.values.get("architectures") or [""]
+    has_other_head = isinstance(classes, list) and bool(re.search(r"For(?!CausalLM)|DoubleHeads", str(classes[0])))
+    return is_whole_model and (has_other_head or "token_type_ids" in names)
 
 
 def _structure(arrays: list[Stored], stated: Stated, *, outer_first: bool = False) -> Structure:

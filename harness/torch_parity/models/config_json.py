@@ -1,6 +1,7 @@
 """Settings from a transformers `config.json`.
 
-A config is accepted only if each of its keys is understood. A key that is absent has transformers' own default.
+Our own kinds take a config only if they understand each of its keys; transformers runs the others. A key that is absent
+has transformers' own default.
 """
 
 import fnmatch
@@ -17,6 +18,19 @@ LLAMA_PRESET = GPT2_PRESET | {"activation": "silu", "norm_type": "rms", "layer_n
 MODEL = "transformers model"  # the key of the `ModelFacts` among the statements; no user can state it
 ATTENTION_MODULES, FEED_FORWARD_MODULES = ("w_q", "w_k", "w_v", "w_o"), ("linear1", "linear2", "gate")
 NORMS = ("norm1", "norm2", "norm")
+
+
+CONFIG = "transformers config"  # and the key of the `Config`
+
+
+class Config(NamedTuple):
+    path: str
+    values: dict[str, Any]
+    problem: str  # why our own kinds cannot stand in for it, if they cannot
+
+
+class _NotUnderstood(CaseError):
+    pass
 
 
 class ModelFacts(NamedTuple):
@@ -79,7 +93,7 @@ class _Keys:
         return options[value]
 
     def unsupported(self, key: str, value: Any) -> CaseError:
-        return CaseError(
+        return _NotUnderstood(
             f"{self.path} has {key} = {json.dumps(value)[:200]}, which is not supported. A check without it could pass "
             "code that is wrong."
         )
@@ -87,7 +101,7 @@ class _Keys:
     def refuse_the_rest(self) -> None:
         for key, value in self._left.items():
             if value not in (None, _SWITCHED_OFF.get(key)) and not any(fnmatch.fnmatchcase(key, p) for p in _HARMLESS):
-                raise CaseError(
+                raise _NotUnderstood(
                     f"{self.unsupported(key, value)} If that key changes no number, delete it from the file."
                 )
 
@@ -221,21 +235,31 @@ def read_config(path: str) -> Stated:
     if not isinstance(config, dict) or not config.keys() & {"model_type", "architectures", "transformers_version"}:
         return {}
     keys = _Keys(path, config)
-    if str(config.get("model_type")) not in _MODELS:
-        raise CaseError(f"{keys.unsupported('model_type', config.get('model_type'))} Supported: {', '.join(_MODELS)}.")
-    settings, facts = _MODELS[config["model_type"]](keys)
-    keys.refuse_the_rest()
-    return state(settings, path) | {MODEL: Statement(facts, path)}
+    try:
+        if str(config.get("model_type")) not in _MODELS:
+            raise keys.unsupported("model_type", config.get("model_type"))
+        settings, facts = _MODELS[config["model_type"]](keys)
+        keys.refuse_the_rest()
+    except _NotUnderstood as problem:
+        return {CONFIG: Statement(Config(path, config, str(problem)), path)}
+    return state(settings, path) | {MODEL: Statement(facts, path), CONFIG: Statement(Config(path, config, ""), path)}
+
+
+def _same_model(first: Stated, second: Stated) -> bool:
+    if MODEL not in first or MODEL not in second:
+        return bool(first[CONFIG].value.values == second[CONFIG].value.values)
+    return first.keys() == second.keys() and all(
+        first[key].value == second[key].value for key in first if key != CONFIG
+    )
 
 
 def read_configs(paths: list[str]) -> Stated:
     """Of the one model that these files describe."""
     models = [stated for stated in map(read_config, paths) if stated]
     for other in models[1:]:
-        for key in [*models[0], *other]:
-            if key not in models[0] or key not in other or models[0][key].value != other[key].value:
-                raise CaseError(
-                    f"{models[0][MODEL].source} and {other[MODEL].source} describe different models. "
-                    "Keep only the one that belongs to the weights."
-                )
+        if not _same_model(models[0], other):
+            raise CaseError(
+                f"{models[0][CONFIG].source} and {other[CONFIG].source} describe different models. "
+                "Keep only the one that belongs to the weights."
+            )
     return models[0] if models else {}

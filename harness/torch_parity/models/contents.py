@@ -69,19 +69,22 @@ class Contents:
     ) -> tuple[list[Output], Upstream | None]:
         """Takes all that is left. `usual` names the outputs that `every_output` adds, besides the gradients."""
         outputs = [output for name, stored in self.data.items() if (output := find(name, stored.shape))]
-        outputs = [self._filled(output, self.data.pop(output.name)) for output in sorted(outputs, key=_forward_order)]
+        precision = self.settings.precision
+        outputs = [
+            filled(output, self.data.pop(output.name), precision) for output in sorted(outputs, key=forward_order)
+        ]
         upstream = self._take_upstream(find)
         for name, output in gradients.items():
             if stored := self._gradients.pop(name, None):
-                outputs.append(self._filled(output._replace(name=self.structure.gradients[name].spelling), stored))
+                outputs.append(filled(output._replace(name=self.structure.gradients[name].spelling), stored, precision))
         for left, group in (self.data, self.structure.data), (self._gradients, self.structure.gradients):
-            for name in left:
-                raise unused_error(group[name], self.structure.kind)
+            if left:
+                raise unused_error(group[next(iter(left))], self.structure.kind)
         if self._every_output:
             wanted = [*(find(name, ()) for name in usual), *gradients.values()]
             held = {output.keys for output in outputs}
             outputs += [output for output in wanted if output and output.keys not in held]
-        _check_complete(outputs, upstream is not None)
+        check_complete(outputs, upstream is not None)
         return outputs, upstream
 
     def _take_upstream(self, find: FindOutput) -> Upstream | None:
@@ -95,12 +98,14 @@ class Contents:
                 return name, output.view(self.floats(stored))
         return None
 
-    def _filled(self, output: Output, stored: Stored) -> Output:
-        stored = as_floats(stored, self.settings.precision)
-        fits = stored.shape == output.shape
-        if output.role == "weight gradient" and _is_vector(output.shape) and _is_vector(stored.shape):
-            fits = math.prod(stored.shape) == math.prod(output.shape)  # as [E], [E,1] or [1,E]
-        return output._replace(stored=stored, values=output.view(stored.read().reshape(output.shape)) if fits else None)
+
+def filled(output: Output, stored: Stored, precision: str) -> Output:
+    """With the user's values, if they have the right shape."""
+    stored = as_floats(stored, precision)
+    fits = stored.shape == output.shape
+    if output.role == "weight gradient" and _is_vector(output.shape) and _is_vector(stored.shape):
+        fits = math.prod(stored.shape) == math.prod(output.shape)  # as [E], [E,1] or [1,E]
+    return output._replace(stored=stored, values=output.view(stored.read().reshape(output.shape)) if fits else None)
 
 
 def check_upstream(upstream: Upstream | None, undefined: Array) -> None:
@@ -115,14 +120,14 @@ def _is_vector(shape: Shape) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
 
-def _forward_order(output: Output) -> tuple[int, bool, bool]:
+def forward_order(output: Output) -> tuple[int, bool, bool]:
     """The final outputs first, and then a stack's by their depth, each layer's attention before its result."""
     if output.depth is not None:
         return 1 + output.depth, output.role == "tokens", False
     return 0, output.role != "tokens", output.name != "y"
 
 
-def _check_complete(outputs: list[Output], has_upstream: bool) -> None:
+def check_complete(outputs: list[Output], has_upstream: bool) -> None:
     if all(output.depth == 0 for output in outputs):
         raise MissingArray('The case has no output to check. Export what your code computed as "y".')
     has_gradients = any(output.is_gradient for output in outputs)

@@ -9,8 +9,10 @@ LAST_TOKENS_ONLY = "only the last tokens were compared"
 
 def notes(case: Case) -> tuple[str, ...]:
     """What a user should know about a pass. Cases with the same note share its text, so a summary can count them."""
-    found = []
-    if case.rows.left_out.any() or any(output.is_gradient and output.rows for output in case.outputs):
+    found = list(case.notes)
+    if case.rows.left_out.any() or any(
+        output.rows and (output.is_gradient or case.model.survey) for output in case.outputs
+    ):
         found.append(ROWS_LEFT_OUT)
     if first_row := min((output.first_row for output in case.outputs if output.is_final), default=0):
         found.append(LAST_TOKEN_ONLY if first_row == case.dims.queries - 1 else LAST_TOKENS_ONLY)

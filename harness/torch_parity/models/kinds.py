@@ -1,7 +1,7 @@
 """The model of each kind."""
 
 from .attention.model import Attention
-from .model import Model
+from .model import Kind
 from .transformer.model import MODELS as TRANSFORMERS
 
-MODELS: dict[str, Model] = {model.kind: model for model in (Attention(), *TRANSFORMERS)}
+MODELS: dict[str, Kind] = {model.kind: model for model in (Attention(), *TRANSFORMERS)}

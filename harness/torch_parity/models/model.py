@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ..formats.precision import Array
 from ..naming.structure import Stack
+from ..numerics.host import shielded
+from ..numerics.lowering.survey import Survey
 from ..numerics.masks import Mask
-from ..numerics.run import Run
+from ..numerics.run import Patch, Run
 from ..settings.keys import KEYS, Settings
 from ..settings.stated import Stated
 from .contents import Contents, Upstream
@@ -23,9 +26,9 @@ from .weights import Weights
 # Up to about 5 ms a run, one thread is faster than waking the others.
 SMALL_WORK = 5e6
 # Every model has these.
-COMMON_KEYS = frozenset(
-    {"kind", "precision", "accumulator", "function_error", "partial_outputs", "rtol", "atol", "gradients", "values"}
-)
+ARITHMETIC_KEYS = frozenset({"precision", "accumulator", "function_error", "partial_outputs", "rtol", "atol"})
+# Every kind has these.
+COMMON_KEYS = ARITHMETIC_KEYS | {"kind", "gradients", "values"}
 # And every model that attends has these.
 ATTENTION_KEYS = frozenset(
     {"batch", "query_len", "num_heads", "num_kv_heads", "head_dim", "scale"}
@@ -57,6 +60,7 @@ class Part(NamedTuple):
 
     words: str = ""  # such as "layer 7"
     layer: int | None = None
+    paths: tuple[str, ...] = ()  # the modules that it consists of, if it is a piece of a module
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,11 @@ class Case:
     mask_true_applies: bool = True  # False with transformers' attention_mask, in which 1 always attends
     either_dense_order: bool = False  # neither names nor shapes say which layer of the feed-forward network is first
     part: Part = field(default_factory=Part)
+    feeds: Mapping[str, Array] = field(default_factory=dict)  # the user's own values, in place of these named ones
+    patches: tuple[Patch, ...] = ()  # in every run: choices that rounding leaves open, made as the user's code did
+    share_of_work: float = 1  # of a whole run, if it ends early
+    notes: tuple[str, ...] = ()
+    doubt: str = ""  # why the reference cannot judge anything
 
     @property
     def layers(self) -> int:
@@ -90,13 +99,16 @@ class Case:
     @property
     def work(self) -> float:
         """A rough cost of one run, in nanoseconds. It bounds searches without a clock, so results can be repeated."""
+        forward = self.model.survey.work if self.model.survey else self._work_of_equations()
+        return forward * self.share_of_work * (3 if self.wants_gradients else 1)
+
+    def _work_of_equations(self) -> float:
         dims = self.dims
         rows, keys = dims.batch * dims.queries, max(dims.queries, dims.keys) if self.layers else dims.keys
         calls, scores, copies = 150e3, rows * keys * dims.heads * (3 + dims.head_dim / 20), rows * dims.width * 10
         attentions = max(1, self.layers + (len(self.stack.layers) if "cross_attn" in self.masks else 0))
         parameters = self.weights.size * max(self.layers, 1) / self.weights.layers
-        forward = attentions * (calls + scores + copies) + parameters * (0.2 + rows / 60)
-        return forward * (3 if self.wants_gradients else 1)
+        return attentions * (calls + scores + copies) + parameters * (0.2 + rows / 60)
 
     @property
     def is_small(self) -> bool:
@@ -105,6 +117,10 @@ class Case:
     @property
     def wants_gradients(self) -> bool:
         return any(output.is_gradient for output in self.outputs)
+
+    def isolated(self) -> AbstractContextManager[None]:
+        """From the host's settings. A small case runs on one thread, which is faster than waking the others."""
+        return shielded(gradients=self.wants_gradients, one_thread=self.is_small)
 
     def attention_map(self, place: int) -> Output:
         """torch's for one layer, as an output that was not exported."""
@@ -121,6 +137,9 @@ class Model(abc.ABC):
     """Code outside this package asks a model for a feature, and never for its kind."""
 
     kind: str
+    title = ""  # what reports call it, if not by its kind
+    survey: Survey | None = None  # of a module that is run as it is; the other models are written out as equations
+    runs_together = True  # several noisy runs at once, along a new first axis
     keys: frozenset[str]  # those of parity.toml that apply to it; the others are ignored
     preset: Mapping[str, Any]  # its own defaults
 
@@ -139,9 +158,9 @@ class Model(abc.ABC):
 
     # Checking
 
-    @abc.abstractmethod
-    def read(self, contents: Contents) -> Case:
-        """Takes every array, or says what is wrong with one."""
+    def gets_noise(self, name: str, values: Array) -> bool:
+        """Of an input."""
+        return values.dtype.kind != "i"
 
     @abc.abstractmethod
     def forward(
@@ -153,15 +172,40 @@ class Model(abc.ABC):
         """The pieces of a case that can be judged one by one, in order."""
         return [case]
 
+    def sizes(self, case: Case) -> dict[str, int]:
+        """By the letters that reports use."""
+        dims = case.dims
+        sizes = {"B": dims.batch, "L": dims.queries, "S": dims.keys, "E": dims.width, "H": dims.heads}
+        if not dims.batched:
+            del sizes["B"]
+        if len(case.inputs) == 1:
+            del sizes["S"]
+        if not self.has_projections:
+            del sizes["E"]
+            sizes["D"] = dims.head_dim
+        return sizes | {"layers": case.layers} if case.layers > 1 else sizes
+
     # Explaining
 
-    @abc.abstractmethod
+    def narrowed(self, case: Case, output: Output) -> Case:
+        """The piece of one of `parts` that computes this output."""
+        return case
+
     def shortened(self, case: Case, first_wrong_query: int, count: int) -> Case | None:
         """A cheaper case whose outputs are a part of this one's, with `count` queries from that one on."""
+        return None
 
-    @abc.abstractmethod
     def attention_maps(self, case: Case) -> dict[str, Output]:
         """Those that a report can draw, by their titles."""
+        return {}
+
+
+class Kind(Model):
+    """A model that is written out as equations. It has canonical names for its arrays, and sweeps can draw them."""
+
+    @abc.abstractmethod
+    def read(self, contents: Contents) -> Case:
+        """Takes every array, or says what is wrong with one."""
 
     @abc.abstractmethod
     def readings(self, stated: Stated) -> Iterator[list[Guess]]:

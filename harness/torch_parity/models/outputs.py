@@ -45,7 +45,7 @@ class Output(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        return self.name in ("y", "logits")
+        return self.role == "tokens" and self.depth is None
 
     @property
     def compared(self) -> Array | None:
@@ -62,6 +62,8 @@ class Output(NamedTuple):
     def select(self, computed: Mapping[str, Array]) -> Array:
         """The counterpart. Noisy runs have one more axis in front."""
         values = computed[self.keys[0]] if len(self.keys) == 1 else np.concatenate([computed[key] for key in self.keys])
+        if self.is_gradient and values.ndim < len(self.axes):  # a module's vector, which is judged as one row
+            values = values.reshape(1, -1)
         if self.averaged:
             values = values.mean(-3)
         return values[..., self.first_row :, :] if self.first_row else values

@@ -12,8 +12,18 @@ _NUMPY_TYPES = {torch.float64: np.float64, torch.float32: np.float32}
 
 def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     """Shares the memory of an array that has the type already. No step writes to its arguments."""
+    if array.dtype.kind in "bi":
+        return torch.from_numpy(array.copy())
     flags = array.flags
     return torch.from_numpy(array.astype(_NUMPY_TYPES[dtype], copy=not (flags.writeable and flags.aligned)))
+
+
+def as_stored(array: Array) -> Tensor:
+    """In its own type."""
+    native = np.require(array, array.dtype.newbyteorder("=") if array.dtype.kind != "V" else None, ["C", "W", "A"])
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(native.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(native)
 
 
 class Tensors:
@@ -29,7 +39,8 @@ class Tensors:
         if name in TABLES and self._weights.parameters[name].stored.type != "float64":
             dtype = torch.float32  # exact, and half the size; whoever uses rows of a table widens those
         if (tensor := self._kept.get((name, dtype))) is None:
-            tensor = to_tensor(self._weights.read(name), dtype)
+            values = self._weights.read(name)
+            tensor = as_stored(values) if self._weights.keeps_types else to_tensor(values, dtype)
             if tensor.nbytes <= self._budget:
                 self._budget -= tensor.nbytes
                 self._kept[name, dtype] = tensor

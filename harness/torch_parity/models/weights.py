@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+from types import EllipsisType
 from typing import NamedTuple
 
 from ..errors import CaseError
@@ -21,14 +22,15 @@ class Parameter(NamedTuple):
     stored: Stored
     shape: Shape  # canonical: [out, in] or [width]
     view: View  # from the exported layout to the canonical one
-    rows: slice = slice(None)  # its part of a packed projection
+    rows: slice | EllipsisType = ...  # its part of a packed projection
 
 
 class Weights:
-    """Reads parameters when they are asked for, and keeps none but the last: a model need not fit in memory."""
+    """Reads parameters when they are asked for, and keeps none: a model need not fit in memory."""
 
-    def __init__(self, parameters: dict[str, Parameter]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: dict[str, Parameter], *, keeps_types: bool = False) -> None:
+        """With `keeps_types`, whoever uses a weight widens it."""
+        self.parameters, self.keeps_types = parameters, keeps_types
         self._finite: set[int] = set()
         self._last: tuple[Stored, Array] | None = None  # a packed projection is asked for three times in a row
 
@@ -49,13 +51,17 @@ class Weights:
 
     def read(self, name: str) -> Array:
         stored, _, view, rows = self.parameters[name]
-        if self._last is None or self._last[0] is not stored:
+        if self._last and self._last[0] is stored:
+            values = self._last[1]
+        else:
             self._last = None
-            self._last = stored, stored.read()
+            values = stored.read()
+        if rows is not ...:
+            self._last = stored, values
         if id(stored) not in self._finite:
-            check_finite(stored.origin, self._last[1])
+            check_finite(stored.origin, values)
             self._finite.add(id(stored))
-        return view(self._last[1])[rows]
+        return view(values)[rows]
 
     def check_unread(self) -> None:
         """A weight that no exported output depends on must be sound too."""

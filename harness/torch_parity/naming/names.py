@@ -40,12 +40,23 @@ def _normal(name: str) -> str:
     return name.lower().replace("/", ".")
 
 
-def _spellings(origin: Origin) -> list[str]:
+def _as_written(origin: Origin) -> list[str]:
     """The file's stem with the key, then the key alone."""
     stem = os.path.splitext(os.path.basename(origin.file))[0]
     if not origin.key or (stem and origin.key == "arr_0"):  # what numpy.savez calls an array without a name
-        return [_normal(stem)]
-    return [_normal(f"{stem}.{origin.key}"), _normal(origin.key)] if stem else [_normal(origin.key)]
+        return [stem]
+    return [f"{stem}.{origin.key}", origin.key] if stem else [origin.key]
+
+
+def _spellings(origin: Origin) -> list[str]:
+    return [_normal(name) for name in _as_written(origin)]
+
+
+def as_written(origin: Origin, renames: Renames) -> list[str]:
+    """An array's names for a module, whose own names may have capitals."""
+    names = [name.replace("/", ".") for name in _as_written(origin)]
+    rules = [(ours.rstrip("."), _rule(ours, theirs)[1]) for ours, theirs in renames]
+    return _rename(names, rules)[:1] or names
 
 
 def _rename(spellings: list[str], rules: list[tuple[str, re.Pattern[str]]]) -> list[str]:
@@ -64,7 +75,7 @@ def _rename(spellings: list[str], rules: list[tuple[str, re.Pattern[str]]]) -> l
 
 def _rule(canonical: str, exported: str) -> tuple[str, re.Pattern[str]]:
     pattern = re.escape(_normal(exported).rstrip(".")).replace(r"\{n\}", "(?P<n>[0-9]+)")
-    return _normal(canonical).rstrip("."), re.compile(pattern + r"(?P<rest>\..*|)")
+    return _normal(canonical).rstrip("."), re.compile(pattern + r"(?P<rest>\..*|)", re.IGNORECASE)
 
 
 def is_ignored(origin: Origin, patterns: tuple[str, ...]) -> bool:

@@ -24,6 +24,7 @@ class Context(NamedTuple):
     keep: list[Tensor] | None = None  # receives the probabilities, [B, H, L, S]
     keep_lse: list[Tensor] | None = None  # receives the logarithms of the denominators, [B, H, L]
     empty_rows_give_zeros: bool = False  # otherwise they have no single right answer
+    bias: Tensor | None = None  # [B or 1, H or 1, L or 1, S]: added to the scores, and unlike a mask it has a gradient
 
 
 def score_scale(run: Run, head_dim: int, context: Context) -> float:
@@ -81,6 +82,10 @@ def _attend_block(
     if slopes is not None:
         offsets = torch.from_numpy(np.arange(mask.keys) - mask.positions(start, stop)[:, None, :, None]).to(q.dtype)
         scores = run(steps.alibi, scores, slopes, functional.pad(offsets, (0, k.shape[-2] - mask.keys)))
+    if (learned := context.bias) is not None:
+        scores = scores + (learned[..., start:stop, :] if learned.shape[-2] > 1 else learned).clamp_min(
+            steps.LOWEST_SCORE
+        )
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
 

@@ -44,11 +44,18 @@ def _append(x: Tensor, row: Tensor) -> Tensor:
     return torch.cat([x, row.reshape(x.shape[-3], 1, -1).expand(*x.shape[:-2], 1, -1)], -2)
 
 
-def norm(run: Run, x: Tensor) -> Tensor:
+def normalized(run: Run, x: Tensor) -> Tensor:
     settings = run.settings
     centred = x - run(steps.mean, x) if settings.norm_type == "layer" else x
-    normed = run(steps.normalize, centred, run(steps.variance, centred, x), settings.layer_norm_eps)
-    return run(steps.affine, normed, run.weight("weight"), run.weight("bias"))
+    return run(steps.normalize, centred, run(steps.variance, centred, x), settings.layer_norm_eps)
+
+
+def norm(run: Run, x: Tensor) -> Tensor:
+    return run(steps.affine, normalized(run, x), run.weight("weight"), run.weight("bias"))
+
+
+def norm_at(run: Run, x: Tensor) -> Tensor:
+    return run(norm, run, x)
 
 
 def feed_forward(run: Run, x: Tensor) -> Tensor:
@@ -78,5 +85,5 @@ def layer(run: Run, x: Tensor, own: Context, memory: tuple[Tensor, Context] | No
     branches["feed_forward."] = lambda h: feed_forward(run, h)
     for number, (name, branch) in enumerate(branches.items(), 1):
         here = run.at(name)
-        x = here(sublayer, here, x, branch, functools.partial(norm, run.at(f"norm{number}.")))
+        x = here(sublayer, here, x, branch, functools.partial(norm_at, run.at(f"norm{number}.")))
     return x

@@ -10,7 +10,7 @@ from ..formats.precision import Array
 from ..settings.keys import Settings
 
 HIDING_BIAS = -1e3  # an additive entry this low stands for "hidden"
-BLOCK_ELEMENTS = 2**22  # scores at once: 32 MiB in float64
+BLOCK_ELEMENTS = 2**21  # scores at once: 16 MiB in float64
 LONGEST = 2**40  # a window beyond any sequence, which still adds up without overflow
 
 
@@ -156,7 +156,7 @@ def blocks(queries: int, elements_per_query: int, *, large: bool = False) -> Ite
     `large` ones have over 32 MiB even in float32, which glibc returns to the system once they are freed. Smaller ones
     stay in its heap, where the nodes of a backward pass keep them from being used again.
     """
-    step = 2 * BLOCK_ELEMENTS // elements_per_query + 1 if large else BLOCK_ELEMENTS // elements_per_query
+    step = 4 * BLOCK_ELEMENTS // elements_per_query + 1 if large else BLOCK_ELEMENTS // elements_per_query
     step = max(16, step)
     return ((start, min(start + step, queries)) for start in range(0, queries, step))
 

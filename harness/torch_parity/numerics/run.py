@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..settings.keys import Settings
 from . import steps
+from .tap import Tap
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Run(NamedTuple):
     lookup: Callable[[str], Tensor | None]
     patches: dict[Step, list[Patch]]  # later ones wrap earlier ones
     site: str = ""  # such as "layers.3.self_attn."
+    tap: Tap | None = None
 
     def __call__(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         wrapped: Callable[..., T] = step
@@ -37,10 +39,18 @@ class Run(NamedTuple):
         return wrapped(*arguments)
 
     def at(self, name: str) -> "Run":
-        return Run(self.case_settings, self.names, self.lookup, self.patches, self.site + name)
+        return Run(self.case_settings, self.names, self.lookup, self.patches, self.site + name, self.tap)
 
     def at_root(self) -> "Run":
         return self._replace(site="")
+
+    def named(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """A value that a user might have dumped. The tap may record it, or give another in its place."""
+        return compute() if self.tap is None else self.tap(self.site + name, compute)
+
+    @property
+    def is_watched(self) -> bool:
+        return self.tap is not None and self.tap.looks_inside_attention
 
     @property
     def settings(self) -> Settings:

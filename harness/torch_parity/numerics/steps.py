@@ -13,6 +13,7 @@ from torch.nn import functional
 from ..settings.keys import Settings
 from .masks import Mask, blinding_bias
 
+LOWEST_SCORE = -1e30  # stands for -inf, which cannot be moved
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -169,3 +170,49 @@ def multiply(activated: Tensor, up: Tensor) -> Tensor:
 
 def residual(skip: Tensor, branch: Tensor) -> Tensor:
     return skip + branch
+
+
+# The steps of a module that is run as it is; see `lowering`. Most only mark a value for noise and faults.
+
+
+def store(y: Tensor) -> Tensor:
+    """The result of one addition, multiplication or division."""
+    return y
+
+
+def approximate(y: Tensor) -> Tensor:
+    """The result of a function such as exp."""
+    return y
+
+
+def summed(y: Tensor, terms: int, size: Callable[[], Tensor]) -> Tensor:
+    """Each element is a sum of this many terms, whose partial sums are about as large as `size()`."""
+    return y
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right
+
+
+def frequency_table(frequencies: Tensor) -> Tensor:
+    """[D/2] radians per position."""
+    return frequencies
+
+
+def angle_table(angle: Tensor) -> Tensor:
+    return angle
+
+
+def rotated(x: Tensor, angle: Tensor) -> Tensor:
+    """Queries or keys, whose first features the module has rotated by these angles."""
+    return x
+
+
+def choose(scores: Tensor, count: int, key: tuple[str, int]) -> Tensor:
+    """The indices of the highest scores in each row. `key` tells this choice from the run's others."""
+    return scores.topk(count).indices
+
+
+def leave(y: Tensor, x: Tensor) -> Tensor:
+    """A submodule has made `y` of `x`."""
+    return y

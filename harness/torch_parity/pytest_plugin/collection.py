@@ -13,7 +13,7 @@ from ..errors import CaseError
 from ..formats.files import is_array_file
 from ..paths import is_within
 from ..report.summary import format_notes
-from ..settings.stated import parse_assignments, state
+from ..settings.stated import parse_assignments, state, with_references
 from .late_exports import LateExportsPlugin
 from .nodes import CaseItem, Checker, Request, Suite
 
@@ -36,7 +36,9 @@ class CasesPlugin:
         self._wanted: dict[str, list[str]] = {}  # the folders below each root
         self._requests: list[Request] = []
         try:
-            self._checker = Checker(state(parse_assignments(config.option.parity_set), "--parity-set"), config)
+            overrides = state(parse_assignments(config.option.parity_set), "--parity-set")
+            references = config.option.parity_references or next(iter(config.getini("parity_references")), None)
+            self._checker = Checker(with_references(overrides, references and self._absolute(references)), config)
             if config.option.parity_html:
                 from .reporting import ReportPlugin
 

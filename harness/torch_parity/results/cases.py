@@ -71,6 +71,7 @@ class Result:
     status: Status
     error: str = ""
     kind: str = ""
+    model: str = ""  # the name of a reference or of a transformers class
     precision: str = ""
     shape: Mapping[str, int] = field(default_factory=dict)
     oracle: str = ""
@@ -155,7 +156,7 @@ def measure(result: Result, output: OutputResult) -> str:
 
 def describe_case(result: Result) -> str:
     shape = " ".join(f"{letter}={size}" for letter, size in result.shape.items())
-    return f"{result.kind}, {result.precision}, {shape}" if result.kind else ""
+    return ", ".join(filter(None, [result.model or result.kind, result.precision, shape]))
 
 
 def details(result: Result, verbose: bool) -> list[str]:

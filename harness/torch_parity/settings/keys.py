@@ -93,6 +93,21 @@ def _names(table: Any, prefix: str = "") -> tuple[tuple[str, str], ...]:
     return tuple(pairs)
 
 
+def _reference(value: Any) -> Any:
+    if not callable(value) and not (isinstance(value, str) and value.strip()):
+        raise ValueError('a name in quotes, such as "torch.nn.LayerNorm"')
+    return value.strip() if isinstance(value, str) else value
+
+
+def _arguments(table: Any) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(table, Mapping):
+        raise ValueError("a table of name = value lines")
+    for key in "reference", "precision", "include", "ignore":
+        if key in table:
+            raise CaseError(f'the setting "{key}" stands below [arguments], so it is read as one. Move it above.')
+    return tuple(table.items())
+
+
 # Sizes and features that the arrays show. A sweep states them, and a check holds them against the arrays.
 SHOWN_BY_ARRAYS = {
     "batch": Key(COUNT, [0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 5]),  # 0 is unbatched
@@ -118,6 +133,9 @@ SHOWN_BY_ARRAYS = {
 KEYS: dict[str, Key] = {
     **{name: annotation.__metadata__[0] for name, annotation in Settings.__annotations__.items()},
     **SHOWN_BY_ARRAYS,
+    # What to compare with, in place of a kind.
+    "reference": Key(_reference),
+    "arguments": Key(_arguments),
     # Which arrays make up the case.
     "include": Key(texts),
     "ignore": Key(texts),
@@ -126,4 +144,5 @@ KEYS: dict[str, Key] = {
     # How a sweep drew the arrays. No verdict depends on them.
     "values": Key(choice("normal", "small", "large", "peaked", "offset")),
     "seed": Key(COUNT),
+    "dimensions": Key(_arguments),
 }

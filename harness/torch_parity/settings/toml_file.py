@@ -47,4 +47,7 @@ def toml_line(key: str, value: Any) -> str:
 
 
 def toml_text(settings: Mapping[str, Any]) -> str:
-    return "".join(toml_line(key, value) + "\n" for key, value in settings.items())
+    """Tables come last, as TOML needs."""
+    tables = {name: table for name, table in settings.items() if isinstance(table, Mapping)}
+    text = "".join(toml_line(key, value) + "\n" for key, value in settings.items() if key not in tables)
+    return text + "".join(f"\n[{name}]\n{toml_text(table)}" for name, table in tables.items() if table)

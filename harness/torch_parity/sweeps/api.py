@@ -5,11 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..results.sweeps import SweepResult
-from .space import make_space
+from .kind_space import make_space
+from .reference_space import make_reference_space
+from .space import Space
 from .subjects import Function, make_subject
 from .sweep import run_sweep
 
 Path = str | os.PathLike[str]
+
+
+def space_for(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str], inputs: Any, source: str) -> Space:
+    if "reference" in fixed or inputs is not None:
+        return make_reference_space(fixed, vary, inputs, source)
+    return make_space(fixed, vary, source)
 
 
 def sweep(
@@ -19,6 +27,7 @@ def sweep(
     examples: int = 100,
     seed: int | None = None,
     vary: Mapping[str, Any] | Sequence[str] = (),
+    inputs: Any = None,
     gradients: bool = False,
     self_export: bool = False,
     timeout: float = 60,
@@ -30,10 +39,12 @@ def sweep(
 
     Further keywords fix a dimension, a feature or a setting. `vary` names features that should vary, or maps keys to
     the values that they may take: a list, a `range`, or None for all.
+
+    With `reference=`, `inputs` gives each array's dimensions by name, or is a Hypothesis strategy for all the arrays.
     """
     __tracebackhide__ = True
 
-    space = make_space({"kind": kind, "gradients": gradients, **fixed}, vary, "argument")
+    space = space_for({"kind": kind, "gradients": gradients, **fixed}, vary, inputs, "argument")
     result = run_sweep(
         make_subject(subject, timeout, self_export),
         space,

@@ -12,11 +12,14 @@ from ..checking import check_folder
 from ..errors import CaseError, Unsupported
 from ..folders.find import Folder, lone_folder
 from ..formats.files import read_arrays
+from ..formats.stored import from_memory
+from ..models.build import build_case
 from ..models.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
 from ..options import Options
 from ..results.cases import Result
 from ..settings.stated import override, state
-from .example import Example, make_arrays
+from ..tools.reference import exact_outputs
+from .example import Example
 from .space import Choice, Space
 from .subjects import Subject
 
@@ -36,12 +39,12 @@ class Attempt(NamedTuple):
 def case_folder(path: str, settings: dict[str, Any]) -> Folder:
     """The sweep's settings stand, whatever the subject has done to their file."""
     folder = lone_folder(path)
-    return folder._replace(stated=override(folder.stated, state(settings, "the sweep")))
+    return folder._replace(stated=override(folder.stated, state(Example(settings, {}).stated, "the sweep")))
 
 
 def attempt(subject: Subject, space: Space, scratch: str, choice: Choice, seed: int) -> Attempt:
     settings = space.settings(choice) | {"seed": seed}
-    example = Example(settings, {} if subject.self_export else make_arrays(settings))
+    example = Example(settings, {} if subject.self_export else space.arrays(choice, settings))
     path = tempfile.mkdtemp(prefix="case-", dir=scratch)
     example.write(path)
     try:
@@ -62,13 +65,22 @@ def _checked(subject: Subject, path: str, example: Example) -> Result:
     if problem := _changed_input(folder, example):
         return Result(path, "fail", problem)
     if result.status == "error":  # the harness writes nothing wrong, so the subject did
+        if "reference" in example.settings and not _has_answer(example):
+            return replace(result, status="inconclusive")
         missing = "" if subject.self_export or "y.npy" in folder.files else "No y.npy was written. "
         return replace(result, status="fail", error=missing + result.error)
-    if not any(output.name in ("y", "logits") for output in result.outputs):
+    if "reference" not in example.settings and not any(output.name in ("y", "logits") for output in result.outputs):
         return Result(path, "fail", "The output y is missing.")
     if {LAST_TOKEN_ONLY, LAST_TOKENS_ONLY} & set(result.notes):
         return Result(path, "fail", "The output holds only the last rows. A sweep needs those of every step, joined.")
     return result
+
+
+def _has_answer(example: Example) -> bool:
+    """Whether a reference is finite on these inputs. If it cannot run on them, that is no fault of the subject's."""
+    stated = state(example.stated, "the sweep")
+    outputs = exact_outputs(lambda: build_case(list(from_memory(example.arrays)), stated, every_output=True))
+    return all(np.isfinite(values).all() for values in outputs.values())
 
 
 def _changed_input(folder: Folder, example: Example) -> str:

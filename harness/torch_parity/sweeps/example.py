@@ -15,19 +15,35 @@ class Example(NamedTuple):
     settings: dict[str, Any]  # what its parity.toml states
     arrays: dict[str, Array]
 
+    @property
+    def stated(self) -> dict[str, Any]:
+        """Without a reference's own dimensions, which are settings only for the subject."""
+        return {key: value for key, value in self.settings.items() if key not in self.settings.get("dimensions", ())}
+
+    def _as_text(self) -> dict[str, Any]:
+        stated = self.stated
+        if callable(reference := stated.get("reference")):
+            stated["reference"] = getattr(reference, "__name__", type(reference).__name__)
+        return stated
+
     def write(self, folder: str | os.PathLike[str]) -> None:
         """As a case folder that lacks only its outputs."""
         os.makedirs(folder, exist_ok=True)
         with open(os.path.join(folder, FILE_NAME), "x", encoding="utf-8") as file:
-            file.write(toml_text(self.settings))
+            file.write(toml_text(self._as_text()))
         for name, array in self.arrays.items():
             np.save(os.path.join(folder, f"{name}.npy"), array)
 
 
 def make_arrays(settings: Mapping[str, Any]) -> dict[str, Array]:
+    return as_given(MODELS[settings["kind"]].draw(settings), settings["precision"])
+
+
+def as_given(arrays: Mapping[str, Array], precision: str) -> dict[str, Array]:
     """In C order, and as float32 values that the example's precision can hold."""
-    arrays = {}
-    for name, array in MODELS[settings["kind"]].draw(settings).items():
-        is_float = array.dtype.kind == "f"
-        arrays[name] = np.ascontiguousarray(round_to(array.astype("<f4"), settings["precision"]) if is_float else array)
-    return arrays
+    given = {}
+    for name, array in arrays.items():
+        given[name] = np.array(
+            round_to(array.astype("<f4"), precision) if array.dtype.kind == "f" else array, order="C"
+        )
+    return given

@@ -8,7 +8,6 @@ from ..checking import check_folder
 from ..options import Options
 from ..results.cases import Result, describe_case
 from .attempt import Attempt, case_folder
-from .space import SHAPE
 
 MORE_EXAMPLES, ENOUGH_FAILURES = 40, 5
 
@@ -23,8 +22,8 @@ def _is_broken(one: Attempt) -> bool:
 
 def _clarity(one: Attempt) -> tuple[bool, int, int]:
     """Ordinary values, every size above 2, and no larger than that needs."""
-    sizes = [one.settings[key] for key in SHAPE]
-    return one.settings["values"] != "large", sum(size > 2 for size in sizes), -sum(sizes)
+    sizes = [size for size in one.choice.values() if type(size) is int]
+    return one.settings.get("values") != "large", sum(size > 2 for size in sizes), -sum(sizes)
 
 
 def explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Result | None:

@@ -4,10 +4,16 @@ Hypothesis's shrinker assumes that failures grow with size. A tail or a tile edg
 key is tried from its simplest value upwards instead.
 """
 
+import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator
+
+import hypothesis
 
 from ..progress import track
 from .attempt import Attempt
+from .drawing import BATCH_SEED, DRAWN_ARRAYS, run_batch
 from .space import Choice, Space
 
 MOST_ATTEMPTS = 1000
@@ -16,6 +22,8 @@ _FIRST = ("values", "num_layers", "batch", "num_heads")  # these make every late
 
 def shrink(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> tuple[Attempt, Choice]:
     """The smallest failure, and for each key the nearest value with which it passes."""
+    if DRAWN_ARRAYS in failure.choice:
+        return _by_hypothesis(failure, space, run), {}
     search = _Shrinker(failure, space, run)
     for _ in track(search.steps(), "shrinking"):
         pass
@@ -28,6 +36,20 @@ def shrink(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> 
     return search.smallest, nearest
 
 
+def _by_hypothesis(failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> Attempt:
+    """Only it knows how to shrink what the user's own strategy draws. Its last failure is the smallest."""
+    failures, attempts = [failure], itertools.count()
+
+    def body(choice: Choice) -> None:
+        if next(attempts) < MOST_ATTEMPTS and (outcome := run(choice)).failed:
+            failures.append(outcome)
+            raise AssertionError
+
+    with contextlib.suppress(AssertionError, hypothesis.errors.Flaky):
+        run_batch(space, failure.choice[BATCH_SEED], body, shrinks=True)
+    return failures[-1]
+
+
 class _Shrinker:
     def __init__(self, failure: Attempt, space: Space, run: Callable[[Choice], Attempt]) -> None:
         self.smallest, self._space, self._run = failure, space, run
@@ -38,14 +60,16 @@ class _Shrinker:
         options = self._space.options
         moves: list[tuple[str, ...]] = [(key,) for key in dict.fromkeys([*_FIRST, *options]) if key in options]
         # Some faults need two sizes to stay equal.
-        moves += [pair for pair in (("query_len", "key_len"), ("num_heads", "num_kv_heads")) if pair[1] in options]
+        moves += [
+            pair for pair in (("query_len", "key_len"), ("num_heads", "num_kv_heads")) if set(pair) <= options.keys()
+        ]
         before = None
         while before is not self.smallest:
             before = self.smallest
             for keys in moves:
                 yield from self._lower(keys)
             choice = self.smallest.choice
-            if choice["query_len"] > choice.get("key_len", choice["query_len"]):  # of two equals, always give the same
+            if choice.get("query_len", 0) > choice.get("key_len", math.inf):  # of two equals, always give the same
                 self._fails({"query_len": choice["key_len"], "key_len": choice["query_len"]})
 
     def _lower(self, keys: tuple[str, ...]) -> Iterator[None]:

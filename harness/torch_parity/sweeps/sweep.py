@@ -19,7 +19,7 @@ from .attempt import Attempt, attempt
 from .drawing import draws
 from .explain import explained
 from .shrink import shrink
-from .space import SHAPE, Space
+from .space import Space
 from .subjects import Command, Subject
 
 DRAWS_PER_EXAMPLE = 4  # at most, to make up for unsupported and inconclusive ones
@@ -43,9 +43,7 @@ def run_sweep(
     counts: Counter[str] = Counter()
     passed: list[Attempt] = []
     failure = None
-    varied = [key for key in space.options if key != "values"]
-    if not subject.self_export:
-        varied.append("values")
+    varied = sorted((key for key in space.options if key != "values" or not subject.self_export), key="values".__eq__)
     with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
         run = functools.partial(attempt, subject, space, scratch)
         attempts = itertools.starmap(run, draws(space, seed))
@@ -55,21 +53,21 @@ def run_sweep(
                 passed.append(outcome)
                 continue
             smallest, passes_with = shrink(outcome, space, functools.partial(run, seed=outcome.settings["seed"]))
-            path = _keep(smallest.folder, save, f"{space.model.kind}-{seed}")
+            path = _keep(smallest.folder, save, f"{space.name}-{seed}")
             result = explained(smallest, outcome, attempts) if diagnose else smallest.result
             assert result is not None
             if result.error and smallest.stderr:
                 result = replace(result, error=f"{result.error}\nIts last output:\n{smallest.stderr}")
-            shape = {key: smallest.settings[key] for key in (*SHAPE, *varied)}
+            shape = {key: smallest.settings[key] for key in (*space.shape_keys, *varied)}
             replay = (*_replay(subject, smallest, path), rerun(seed))
             failure = SweepFailure(path, shape, replace(result, path=path), replay, passes_with)
             break
 
-    keys = dict.fromkeys([*SHAPE, *varied, "precision"]) if passed else {}
+    keys = dict.fromkeys([*space.shape_keys, *varied, "precision"]) if passed else {}
     names = [[output.name for output in one.result.outputs] for one in passed if one.result]
     return SweepResult(
         "fail" if failure else "pass" if 2 * len(passed) >= examples else "inconclusive",
-        space.model.kind,
+        space.name,
         seed,
         examples=len(passed) + bool(failure),
         unsupported=counts["unsupported"],
@@ -108,4 +106,5 @@ def _keep(folder: str, save: str, name: str) -> str:
 
 def _replay(subject: Subject, smallest: Attempt, path: str) -> list[str]:
     again = [shlex.join(subject.command_line(path, smallest.settings))] if isinstance(subject, Command) else []
-    return [*again, shlex.join(["parity", "check", path])]
+    is_users = not str(smallest.settings.get("reference", "torch.")).startswith("torch.")
+    return [*again, shlex.join(["parity", "check", path, *(["--references", "FILE"] if is_users else [])])]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..diagnosis.causes import CAUSES
+from ..diagnosis.causes import CAUSES, causes_of
 from ..diagnosis.causes.entry import Cause, Need, Variant
 from ..diagnosis.probe import KEPT_BYTES, try_changes
 from ..errors import CaseError
@@ -15,12 +15,12 @@ from ..formats.precision import round_to
 from ..models.build import load_case
 from ..models.model import Case
 from ..models.tensors import Tensors
+from ..numerics.host import named_failures
 from ..progress import track
 from ..results.audits import Audit, BlindSpot, CauseCoverage
 from ..results.cases import Result
 from ..results.text import times
 from ..verdict.expectation import Expectation
-from ..verdict.host import isolated, named_failures
 from ..verdict.judge import judge
 
 
@@ -34,7 +34,7 @@ class _Tally:
 
 
 def audit_folders(folders: Iterable[Folder]) -> Audit:
-    tallies: dict[Cause, _Tally] = {}
+    tallies: dict[str, _Tally] = {}
     count, skipped = 0, []
     for folder in track(folders, "auditing"):
         try:
@@ -43,18 +43,22 @@ def audit_folders(folders: Iterable[Folder]) -> Audit:
             count += 1
         except CaseError as error:
             skipped.append(Result(folder.path, "error", str(error)))
-    return Audit(tuple(_coverage(cause, tallies[cause]) for cause in CAUSES if cause in tallies), count, tuple(skipped))
+    return Audit(
+        tuple(_coverage(cause, tallies[cause.id]) for cause in CAUSES if cause.id in tallies), count, tuple(skipped)
+    )
 
 
-def _audit_case(case: Case, path: str, tallies: dict[Cause, _Tally]) -> None:
+def _audit_case(case: Case, path: str, tallies: dict[str, _Tally]) -> None:
     open_faults = []
-    for cause in CAUSES:
-        if cause.applies(case) and cause.audited(case):
-            tally = tallies.setdefault(cause, _Tally())
+    if case.doubt:
+        raise CaseError(case.doubt)
+    for cause in causes_of(case):
+        if cause.audited(case):
+            tally = tallies.setdefault(cause.id, _Tally())
             tally.met.update(need for need in cause.needs if need not in tally.met and need.met(case))
             named = [(one.audited_as or one.what, one) for one in cause.variants(case) if one.audited_as is not None]
             open_faults += [(tally, name, variant) for name, variant in named if name not in tally.caught]
-    with isolated(case):
+    with case.isolated():
         for part in case.model.parts(case) if open_faults else ():
             tensors = Tensors(case.weights, KEPT_BYTES)
             expectation = Expectation(part, tensors=tensors)

@@ -14,7 +14,6 @@ from ..models.model import MOST_HEADS, Case, Guess
 from ..progress import track
 from ..settings.stated import Stated, override, state
 from ..verdict.expectation import Expectation
-from ..verdict.host import isolated
 from ..verdict.judge import difference, judge
 
 MOST_STEPS = 6  # settings that are added one after the other
@@ -47,7 +46,7 @@ class Conventions:
         raise AssertionError("a case that could not be read has been read")
 
     def _distance(self, case: Case) -> float:
-        with isolated(case):
+        with case.isolated():
             exact = Expectation(case).exact
         return sum(
             math.inf if out.values is None else float(np.abs(difference(out, out.values, exact[out.name])).mean())
@@ -55,7 +54,7 @@ class Conventions:
         )
 
     def passes(self, case: Case) -> bool:
-        with isolated(case):
+        with case.isolated():
             return all(comparison.status == "pass" for comparison in judge(Expectation(case)))
 
     def improve(self, guess: Guess) -> Guess | None:
@@ -63,7 +62,7 @@ class Conventions:
         for _ in range(MOST_STEPS):
             if (readable := next(self._readable(iter([guess])), None)) is None:
                 return None
-            with isolated(case := readable[1]):
+            with (case := readable[1]).isolated():
                 expectation = Expectation(case)
                 comparisons = judge(expectation)
                 if subtle := find_subtle_fault(expectation, comparisons):

@@ -9,9 +9,9 @@ from ..errors import CaseError
 from ..folders.find import Folder
 from ..models.build import read_folder
 from ..naming.names import UnknownArray, place, suggest
+from ..numerics.host import named_failures
 from ..settings.stated import stated_value
 from ..settings.toml_file import FILE_NAME, toml_line
-from ..verdict.host import named_failures
 from .conventions import Conventions
 
 CONFIRM = """\

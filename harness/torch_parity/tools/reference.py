@@ -8,14 +8,14 @@ from ..formats.precision import Array
 from ..models import evaluate
 from ..models.model import Case
 from ..models.tensors import Tensors
-from ..verdict.host import isolated, named_failures
+from ..numerics.host import named_failures
 
 
 def exact_outputs(load: Callable[[], Case]) -> dict[str, Array]:
     """In float64 and in the case's own layout, with NaN in the rows that have no single right answer."""
     with named_failures():
         case = load()
-        with isolated(case):
+        with case.isolated():
             exact = evaluate.exact(case, Tensors(case.weights))
     found = {}
     for output in case.outputs:

@@ -33,8 +33,8 @@ class BackwardNoise:
 
     def patches(self) -> list[Patch]:
         """They go around those of the forward pass."""
-        elementwise = steps.load, steps.rotate, steps.multiply, steps.residual
-        summed = steps.add_mask, steps.mix, steps.linear, steps.affine
+        elementwise = steps.load, steps.rotate, steps.multiply, steps.residual, steps.store, steps.approximate
+        summed = steps.add_mask, steps.mix, steps.linear, steps.affine, steps.summed, steps.product
         return [
             Patch(steps.parameter, self._parameter),
             Patch(steps.linear, self._linear),
@@ -62,6 +62,8 @@ class BackwardNoise:
         """Its gradient is summed over the features for the step's input, and over the tokens for its weights."""
 
         def change(gradient: Tensor) -> Tensor:
+            if gradient.ndim < 2:
+                return self._rounding.rounded(gradient, self._gradient_sum_error(self._tokens, None))
             over_tokens = self._rounding.drift(gradient.flatten(0, -2).T)
             self._drift_over_tokens = 0.0 if over_tokens is None else float(over_tokens.max())
             terms = max(gradient.shape[-1], self._tokens)

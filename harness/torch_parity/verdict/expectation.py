@@ -1,5 +1,6 @@
 """The exact outputs of a case, and ever better estimates of the noise around them."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..models.outputs import Output
 from ..models.tensors import Tensors
 from ..numerics.run import Patch
 from .backward_noise import BackwardNoise
+from .choices import Choices
 from .noise import ForwardNoise
 from .rounding import Rounding
 from .scale import ordinary_rms, token_rms, usual_channel_ratios
@@ -43,13 +45,22 @@ class Expectation:
     def __init__(self, case: Case, changes: Sequence[Patch] = (), tensors: Tensors | None = None) -> None:
         self.case, self.changes = case, tuple(changes)
         self.tensors = tensors or Tensors(case.weights)
-        self.exact = (
-            evaluate.by_equations(case, self.tensors, changes) if changes else evaluate.exact(case, self.tensors)
-        )
+        self.choices = Choices(case)
+        if changes:
+            self.exact = evaluate.by_equations(case, self.tensors, [*changes, *self.choices.recording()])
+        else:
+            self.exact = evaluate.exact(case, self.tensors, self.choices.recording())
         self._levels: list[Level] = []
         self._runs = 0
         self._squares: dict[str, Array] = {}
         self._rounding: Rounding | None = None
+
+    def narrowed(self, case: Case) -> "Expectation":
+        """For a case with fewer of these outputs. It keeps what is known of them."""
+        other = copy.copy(self)
+        other.case, other._levels, other._squares = case, list(self._levels), dict(self._squares)
+        other.exact = {output.name: self.exact[output.name] for output in case.outputs}
+        return other
 
     def levels(self) -> Iterator[Level]:
         """Computed one by one as they are asked for, and kept."""
@@ -72,7 +83,11 @@ class Expectation:
         keys = max(dims.queries, dims.keys)
         widest = max(dims.heads * keys, 4 * dims.width, *(exact.shape[-1] for exact in self.exact.values()))
         # Runs that go together would sum their weights' gradients.
-        together = 1 if case.wants_gradients else max(1, BATCH_ELEMENTS // (dims.batch * keys * widest))
+        together = (
+            1
+            if case.wants_gradients or not case.model.runs_together
+            else max(1, BATCH_ELEMENTS // (dims.batch * keys * widest))
+        )
         for done in range(0, count, together):
             noisy = self._noisy_runs(min(together, count - done))
             yield {name: (noisy[name] - exact).reshape(-1, *exact.shape) for name, exact in self.exact.items()}
@@ -81,7 +96,9 @@ class Expectation:
         case, dims = self.case, self.case.dims
         self._rounding = self._rounding or Rounding(case.settings)
         self._rounding.drifts.rewind()
-        patches = [*self.changes, *ForwardNoise(self._rounding, count).patches()]
+        patches = [*self.changes, *self.choices.replaying()]
+        noise = ForwardNoise(self._rounding, count if case.model.runs_together else None)
+        patches += noise.patches() + (noise.weight_patches() if case.weights.keeps_types else [])
         if case.wants_gradients:
             tokens = dims.batch * max(dims.queries, dims.keys)
             patches += BackwardNoise(self._rounding, tokens, dims.head_dim).patches()

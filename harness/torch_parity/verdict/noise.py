@@ -4,6 +4,7 @@ Each step's result moves by a random amount as large as one rounding. A method w
 further term. docs/verdict.md says which real code needs each, and tests/test_noise_terms.py holds that code.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from ..numerics.run import Patch, Step
 from ..settings.keys import Settings
 from .rounding import Error, Rounding, combined
 
-LOWEST_SCORE = -1e30  # stands for -inf, which cannot be moved
 # ggml sums attention's values in float16. This share of a float16 sum's error passes its short sequences, and still
 # shows one lost key of 2,048. Longer ones need `accumulator = "float16"`.
 FLOAT16_SUM_SHARE = 0.2
@@ -25,12 +25,13 @@ SATURATED = 4
 
 
 class ForwardNoise:
-    def __init__(self, rounding: Rounding, runs: int) -> None:
-        """For `runs` independent runs at once, along a new first axis."""
+    def __init__(self, rounding: Rounding, runs: int | None) -> None:
+        """For `runs` independent runs at once, along a new first axis; or for one, without that axis."""
         self._rounding, self._runs = rounding, runs
         # Steps of one attention that follow each other hand these on.
         self._error_of_scores: Error = 0.0
         self._visible_keys: int | Tensor = 0
+        self._masked_scores: Tensor | None = None
         self._error_of_sums_over_keys: Error = 0.0
 
     def patches(self) -> list[Patch]:
@@ -51,10 +52,16 @@ class ForwardNoise:
             Patch(steps.variance, self._variance),
             Patch(steps.normalize, self._normalize),
             Patch(steps.activate, self._activate),
+            Patch(steps.store, self._store),
+            Patch(steps.approximate, self._approximate),
+            Patch(steps.summed, self._summed),
+            Patch(steps.product, self._product),
+            Patch(steps.frequency_table, self._frequency_table),
+            Patch(steps.angle_table, self._angle_table),
         ]
 
     def _load(self, step: Step, x: Tensor) -> Tensor:
-        return self._rounding.rounded(step(x).expand(self._runs, *x.shape))
+        return self._rounding.rounded(step(x) if self._runs is None else step(x).expand(self._runs, *x.shape))
 
     def _stored(self, step: Step, *arguments: Any) -> Tensor:
         return self._rounding.rounded(step(*arguments))
@@ -79,8 +86,14 @@ class ForwardNoise:
 
     def _frequencies(self, step: Step, settings: Settings, head_dim: int) -> Tensor:
         exact: Tensor = step(settings, head_dim)
-        error = combined(self._frequency_cast_error(exact), self._frequency_power_error(exact))
-        return self._rounding.moved(exact.expand(self._runs, 1, 1, 1, -1), exact, error)
+        return self._rounding.moved(exact.expand(self._runs or 1, 1, 1, 1, -1), exact, self._frequency_spread(exact))
+
+    def _frequency_table(self, step: Step, frequencies: Tensor) -> Tensor:
+        exact: Tensor = step(frequencies)
+        return self._rounding.moved(exact, exact, self._frequency_spread(exact))
+
+    def _frequency_spread(self, exact: Tensor) -> Error:
+        return combined(self._frequency_cast_error(exact), self._frequency_power_error(exact))
 
     def _frequency_cast_error(self, exact: Tensor) -> Error:
         """A model that was cast as a whole holds its frequencies in its own type."""
@@ -93,6 +106,10 @@ class ForwardNoise:
     def _angles(self, step: Step, *arguments: Any) -> Tensor:
         angle: Tensor = step(*arguments)
         return self._rounding.moved(angle, angle, self._angle_error())
+
+    def _angle_table(self, step: Step, angle: Tensor) -> Tensor:
+        """Its frequencies may have come in a form that was not recognised, so this has room for their error too."""
+        return self._rounding.moved(step(angle), angle, 2 * self._angle_error())
 
     def _angle_error(self) -> Error:
         return self._rounding.register_roundoff
@@ -121,13 +138,17 @@ class ForwardNoise:
         masked = step(scores, bias)
         self._visible_keys = scores.shape[-1]
         if bias is not None:
-            masked = masked.clamp_min(LOWEST_SCORE)
+            masked = masked.clamp_min(steps.LOWEST_SCORE)
             self._visible_keys = (bias > bias.amax(-1, keepdim=True) + HIDING_BIAS).sum(-1, True, dtype=scores.dtype)
-        return self._rounding.rounded(masked, self._error_of_scores)
+        self._masked_scores = self._rounding.rounded(masked, self._error_of_scores)
+        return self._masked_scores
 
     def _softmax(self, step: Step, scores: Tensor) -> Tensor:
         rounding = self._rounding
         exact: Tensor = step(scores)
+        if self._runs is None and scores is not self._masked_scores:  # a module's own softmax, after its own mask
+            self._visible_keys = (exact > 0).sum(-1, True, dtype=scores.dtype)
+        self._masked_scores = None
         # The terms of the values' sum repeat, or vanish, only where the probabilities do.
         self._error_of_sums_over_keys = combined(rounding.sum_error(self._visible_keys), rounding.drift(exact))
         row_error = combined(self._log_sum_exp_error(scores), self._denominator_error())
@@ -213,3 +234,36 @@ class ForwardNoise:
 
     def _activation_error(self) -> Error:
         return self._rounding.function_error
+
+    # The operators of a module that is run as it is
+
+    def weight_patches(self) -> list[Patch]:
+        """A checkpoint may be wider than the type that it is run in. Its rounding is then the same for all tokens."""
+        if self._rounding.precision not in ("float16", "bfloat16"):
+            return []
+
+        def narrowed(step: Step, lookup: Step, name: str) -> Tensor | None:
+            weight: Tensor | None = step(lookup, name)
+            if weight is None or not weight.is_floating_point() or weight.requires_grad:
+                return weight
+            return weight.to(getattr(torch, self._rounding.precision))
+
+        return [Patch(steps.parameter, narrowed)]
+
+    def _store(self, step: Step, y: Tensor, *errors: Error) -> Tensor:
+        """A score that a mask has hidden is infinite, or one rounding away from that."""
+        size = y.detach().abs().clamp_(self._rounding.smallest_normal, -steps.LOWEST_SCORE)
+        return self._rounding.moved(step(y), size, combined(self._rounding.roundoff, *errors))
+
+    def _approximate(self, step: Step, y: Tensor) -> Tensor:
+        return self._store(step, y, self._rounding.function_error)
+
+    def _summed(self, step: Step, y: Tensor, terms: int, size: Callable[[], Tensor]) -> Tensor:
+        with torch.no_grad():
+            sizes = size().nan_to_num(0, 0, 0)
+        return self._store(
+            steps.store, self._rounding.moved(step(y, terms, size), sizes, self._rounding.sum_error(terms))
+        )
+
+    def _product(self, step: Step, left: Tensor, right: Tensor) -> Tensor:
+        return self._rounding.rounded(step(left, right), self._linear_error(left, right.mT))

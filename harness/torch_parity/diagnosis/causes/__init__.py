@@ -1,11 +1,13 @@
 """Every cause that a diagnosis can name. To add one, add an entry to the list of the file that fits."""
 
+from ...models.model import Case
 from . import (
     attention,
     backward,
     head_layouts,
     layers,
     masks,
+    modules,
     online_softmax,
     parameters,
     positions,
@@ -28,3 +30,8 @@ _GROUPS = (
     rounding,
 )
 CAUSES: tuple[Cause, ...] = tuple(cause for group in _GROUPS for cause in group.CAUSES)
+
+
+def causes_of(case: Case) -> list[Cause]:
+    """Those that apply to its model, whatever its data."""
+    return [cause for cause in (modules.CAUSES if case.model.survey else CAUSES) if cause.applies(case)]

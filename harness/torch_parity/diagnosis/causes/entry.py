@@ -17,6 +17,7 @@ class Variant:
     patches: tuple[Patch, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)  # under which it would be no fault
     audited_as: str | None = ""  # a name that does not depend on the shape; "" for `what`, None to leave it out
+    narrower: Callable[[], list["Variant"]] | None = None  # the same fault in single modules of a reference
 
     def only_in(self, site: str, words: str) -> "Variant":
         patches = tuple(patch._replace(sites=(*patch.sites, site)) for patch in self.patches)
@@ -56,6 +57,8 @@ class Cause:
     subtle: bool = False  # its effect is often as small as rounding, so the test for subtle faults tries it first
     audited: Callable[[Case], bool] = lambda case: True  # whether an audit asks such cases to catch it
     changes_shapes: bool = False  # so that it may not fit a case at all. Any other cause that raises has a bug
+    shares_places: bool = False  # each of its variants is `narrower` in the same modules, in the same order
+    often_local: bool = False  # it is tried in single modules even if its effect in all of them points elsewhere
     mixes_queries: bool = False  # it does something else on a part of the queries, so it is tried on the whole case
 
 

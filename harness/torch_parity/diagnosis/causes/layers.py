@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...models.model import Case
 from ...numerics import equations, steps
-from ...numerics.run import Run, Step
+from ...numerics.run import Patch, Run, Step
 from . import needs
 from .entry import (
     Cause,
@@ -72,6 +72,14 @@ def _affine_dropped(case: Case) -> Iterator[Variant]:
         if case.settings.norm_type == "layer" or words == "weights":
             endings = tuple(f"{name}.{leaf}" for name in (*norm_names(case), "norm") for leaf in leaves)
             yield dropping(f"the norms' {words} are ignored", endings)
+
+
+def _norms_dropped(case: Case) -> Iterator[Variant]:
+    sites = {f"{name}.": name for name in norm_names(case)}
+    if case.stack.norm:
+        sites["norm."] = "the final norm"
+    for site, words in sites.items():
+        yield Variant(f"{words} is skipped", (Patch(equations.norm, lambda step, run, x: x, (site,)),))
 
 
 def _swapped_norms(case: Case) -> Iterator[Variant]:
@@ -172,6 +180,15 @@ CAUSES = [
         applies=has_layers,
         needs=(needs.NORM_WEIGHTS,),
         part="norm",
+    ),
+    Cause(
+        "norm-dropped",
+        "skips a norm, such as those on queries and keys",
+        "Apply every norm that the model has",
+        _norms_dropped,
+        applies=has_layers,
+        part="layer",
+        audited=lambda case: case.model.survey is not None,
     ),
     Cause(
         "norms-swapped",

@@ -28,6 +28,9 @@ def _changing(what: str, change: Callable[[Mask], Mask], sites: tuple[str, ...] 
 
 def _own(case: Case, what: str, fields: dict[str, Any], **settings: Any) -> Variant:
     """A change to the mask that `is_causal` and `sliding_window` describe."""
+    if case.model.survey:  # its attentions may differ, and a window is changed only where there is one
+        only_windows = "left" in fields
+        return _changing(what, lambda mask: mask if only_windows and not mask.has_window else mask._replace(**fields))
     sites = ("decoder.", "self_attn.") if case.encoder.layers else ("self_attn.",) if case.model.has_layers else ()
     return _changing(what, lambda mask: mask._replace(**fields), sites, **settings)
 

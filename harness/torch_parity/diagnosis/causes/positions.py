@@ -8,6 +8,8 @@ from ...numerics import steps
 from . import needs
 from .entry import Cause, Fit, Variant, setting, wrapping
 
+USUAL_BASES = (1e4, 1e5, 5e5, 1e6)
+
 
 def _offsets(case: Case) -> Iterator[Variant]:
     if case.positions is None:
@@ -32,7 +34,7 @@ def _base(case: Case, base: float) -> Variant:
 
 
 def _bases(case: Case) -> Iterator[Variant]:
-    for base in 1e4, 1e5, 5e5, 1e6:
+    for base in USUAL_BASES:
         if base != case.settings.rope_base:
             yield _base(case, base).audited("the rotary base is another")
     if case.settings.rope_scaling != "none":

@@ -13,7 +13,7 @@ from ...numerics.run import Run
 from ...settings.keys import HEAD_LAYOUTS
 from ...settings.stated import Stated
 from ..contents import Contents
-from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Model
+from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Kind
 from ..outputs import Output
 from .forward import forward
 from .layouts import Layout
@@ -25,7 +25,7 @@ _ALWAYS_STATED = ("is_causal", "causal_align", "sliding_window", "window_left", 
 _LONG_KEYS = (127, 128, 129, 200, 255, 257)  # past the usual tiles of a kernel
 
 
-class Attention(Model):
+class Attention(Kind):
     kind = "attention"
     keys = (
         COMMON_KEYS | ATTENTION_KEYS | {"key_len", "head_layout", "output_layout", "value_head_dim", *_ARRAY_SWITCHES}

@@ -34,7 +34,7 @@ def forward(
             cross = None if memory is None else (memory, Context(case.masks["cross_attn"], None, number))
             x = backend.layer(run.at(prefix), x, own, cross)
             if stack.norm and prefix == stack.layers[-1].prefix:  # as in transformers, the last state is normed
-                x = backend.norm(run.at(stack.norm), x)
+                x = run.at(stack.norm)(backend.norm, run.at(stack.norm), x)
             if own.keep:
                 values[f"attentions.{place}"] = own.keep[0]
             if f"hidden_states.{place + 1}" in wanted:

@@ -16,7 +16,7 @@ from ...settings.keys import KEYS
 from ...settings.stated import Stated
 from ..config_json import GPT2_PRESET, LLAMA_PRESET
 from ..contents import Contents
-from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Model
+from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Kind
 from ..outputs import Output
 from . import torch_modules
 from .forward import forward
@@ -40,7 +40,7 @@ _READINGS: dict[str, list[Any]] = {
 
 
 @dataclass(eq=False)
-class Transformer(Model):
+class Transformer(Kind):
     kind: str
     has_layers: bool = True
     stacked: bool = False  # any number of layers, not just one

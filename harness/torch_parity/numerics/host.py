@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ..errors import CaseError
-from ..models.model import Case
 
 _lock = threading.RLock()  # the modules are shared, and so are the switches
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = [
@@ -25,12 +24,11 @@ _ONE_THREAD = (torch.get_num_threads, torch.set_num_threads, 1)
 
 
 @contextlib.contextmanager
-def isolated(case: Case) -> Iterator[None]:
-    """A small case runs on one thread, which is faster than waking the others."""
-    with _lock, np.errstate(all="ignore"), torch.inference_mode(not case.wants_gradients):
+def shielded(*, gradients: bool = False, one_thread: bool = False) -> Iterator[None]:
+    with _lock, np.errstate(all="ignore"), torch.inference_mode(not gradients):
         changed = []
         try:
-            for get, set_, wanted in [*_SWITCHES, _ONE_THREAD] if case.is_small else _SWITCHES:
+            for get, set_, wanted in [*_SWITCHES, _ONE_THREAD] if one_thread else _SWITCHES:
                 if (before := get()) != wanted:
                     changed.append((set_, before))
                     set_(wanted)
