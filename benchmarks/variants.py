@@ -168,8 +168,8 @@ def build(folder: Path) -> Path:
     return build_copy(folder, ["transformer.h", "subject.cpp"], {n: one.edits for n, one in FAULTS.items()} | CORRECT)
 
 
-def build_copy(folder: Path, files: list[str], edits: dict[str, tuple[Edit, ...]]) -> Path:
-    """Of a header and the program that includes it, as one file."""
+def build_copy(folder: Path, files: list[str], edits: dict[str, tuple[Edit, ...]], always=None) -> Path:
+    """Of a header and the program that includes it, as one file. `always` has replacements with no switch."""
     header, program = ((EXAMPLE / name).read_text() for name in files)
     source = program.replace(f'#include "{files[0]}"', header.replace("#pragma once", _SWITCH))
     every = [(name, edit) for name, own in edits.items() for edit in own]
@@ -188,6 +188,9 @@ def build_copy(folder: Path, files: list[str], edits: dict[str, tuple[Edit, ...]
     for number, text in enumerate(replacements.values()):
         source = source.replace(f"@{number}@", text)
 
+    for old, new in (always or {}).items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "subject.cpp").write_text(source)
     flags = ["-std=c++17", "-O2", "-I", torch_parity.include_dir(), "-I", EXAMPLE]
@@ -197,3 +200,7 @@ def build_copy(folder: Path, files: list[str], edits: dict[str, tuple[Edit, ...]
 
 def command(program: Path, *names: str) -> list[str]:
     return ["env", f"VARIANT={','.join(names)}", str(program)]
+
+
+def run(program: Path, folder, *names: str) -> None:
+    subprocess.run([*command(program, *names), str(folder)], check=True)

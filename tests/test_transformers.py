@@ -140,6 +140,12 @@ def test_a_weight_that_the_class_expects_to_be_unused_is_no_error(tmp_path):
     assert torch_parity.check(tmp_path)
 
 
+def test_the_hosts_inference_mode_does_not_matter(tmp_path):
+    case(tmp_path, "MixtralForCausalLM")
+    with torch.inference_mode():
+        assert torch_parity.check(tmp_path)
+
+
 def test_a_config_never_makes_code_run(tmp_path):
     case(tmp_path, "Qwen3ForCausalLM")
     (tmp_path / "own.py").write_text("raise SystemExit('ran')")

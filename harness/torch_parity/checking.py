@@ -1,19 +1,22 @@
 """The one way from a folder or arrays to a result. The command, pytest and Python all take it."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from .errors import CaseError
 from .examining import examine
 from .folders.find import Folder
 from .formats.stored import Stored
 from .models.build import build_case, load_case
+from .models.conversion import BadConversion
 from .models.model import Case
 from .numerics.host import named_failures
 from .options import Options
 from .results.cases import Result
-from .settings.stated import Stated
+from .settings.stated import Stated, override, state
 
 AMBIGUOUS_ORDER = (
     "the order of the two dense layers is ambiguous, so the one with the {} number was taken for linear1; "
@@ -22,29 +25,43 @@ AMBIGUOUS_ORDER = (
 
 
 def check_folder(folder: Folder, options: Options) -> Result:
+    def load(other_order: bool, advice: Mapping[str, Any]) -> Case:
+        return load_case(
+            folder._replace(stated=_with(folder.stated, advice)), outer_first=other_order, to_judge=not advice
+        )
+
     tokens = os.path.join(folder.path, "tokens.txt") if "tokens.txt" in folder.files else None
-    return _check(folder.title or folder.path, lambda other: load_case(folder, outer_first=other), options, tokens)
+    return _check(folder.title or folder.path, load, options, tokens)
 
 
 def check_arrays(read: Callable[[], list[Stored]], stated: Stated, options: Options) -> Result:
-    return _check("arrays", lambda other: build_case(read(), stated, outer_first=other), options, None)
+    def load(other_order: bool, advice: Mapping[str, Any]) -> Case:
+        return build_case(read(), _with(stated, advice), outer_first=other_order)
+
+    return _check("arrays", load, options, None)
 
 
-def _check(path: str, load: Callable[[bool], Case], options: Options, tokens: str | None) -> Result:
-    """`load(True)` reads the two dense layers in their other order."""
+def _with(stated: Stated, advice: Mapping[str, Any]) -> Stated:
+    return override(stated, state(advice, "the advice"))
+
+
+def _check(path: str, load: Callable[[bool, Mapping[str, Any]], Case], options: Options, tokens: str | None) -> Result:
+    """`load` can read the two dense layers in their other order, and add settings that a diagnosis tries."""
     try:
         with named_failures():
-            case = load(False)
+            case = load(False, {})
             if options.only_small and not case.is_small:
                 raise CaseError("The case is not small.")
-            result = examine(path, case, options, tokens)
+            result = examine(path, case, options, tokens, functools.partial(load, False))
             if not case.either_dense_order:
                 return result
             order = "lower"
             if result.status == "fail":
-                other = examine(path, load(True), options, tokens)
+                other = examine(path, load(True, {}), options, tokens, functools.partial(load, True))
                 if other.status != "fail" or (other.explanations and not result.explanations):
                     result, order = other, "higher"
             return replace(result, notes=(*result.notes, AMBIGUOUS_ORDER.format(order)))
+    except BadConversion as fault:
+        return Result(path, "fail", str(fault))
     except CaseError as error:
         return Result(path, "error", str(error))

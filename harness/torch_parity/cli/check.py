@@ -20,7 +20,7 @@ from .jobs import check_in_jobs, default_jobs
 
 def check(arguments: Namespace) -> int:
     folders = find_cases(arguments.paths, stated(arguments))
-    options, painter = Options(arguments.diagnose), None
+    options, painter = Options(arguments.diagnose, verbose=arguments.verbose), None
     if arguments.jobs is not None and arguments.jobs < 1:
         raise CaseError(f"--jobs must be 1 or more, not {arguments.jobs}.")
     if arguments.html:

@@ -6,25 +6,32 @@ that is as large as the looser noise and has no structure.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..formats.precision import Array, round_to
 from ..models.model import Case
+from ..models.outputs import Output
+from ..numerics.run import Patch
 from ..verdict.expectation import Expectation
-from ..verdict.judge import Comparison, judge, uses_allclose
+from ..verdict.judge import Comparison, affordable_runs, judge, uses_allclose
 from ..verdict.scale import token_rms
 from .approximations import approximate_function
 from .causes.entry import Variant
-from .causes.rounding import narrower_types
+from .causes.rounding import PRECISION, narrower_types
+from .int8 import block_words, has_quantised_weights, replayed_int8
 from .pattern import inside_heads
-from .probe import Probe
+from .probe import Probe, Trial
+from .search import Search
 
+SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
+MOST_OF_IT = 0.5  # and one that takes it down to this share is tried together with looser arithmetic
 FEWEST_TOKENS, FEWEST_CHANNELS = 6, 4  # in fewer, structure cannot be told from chance
-LOWEST_RANK = 0.45  # the effective rank of the error, over that of independent noise
+LOWEST_RANK = 0.55  # the effective rank of the error, over that of a noisy run
 LOWEST_SCORE = 0.01  # a type whose noise is a hundred times the error is not the one that made it
 MOST_UNEVEN = 5  # the worst token or channel over the median one
 MOST_STRUCTURE = 0.4  # the share of the error's energy in an offset or a factor, beyond what chance puts there
@@ -32,29 +39,68 @@ MOST_STRUCTURE = 0.4  # the share of the error's energy in an offset or a factor
 FUNCTION_ERRORS = tuple(float(f"{digit}e{power}") for power in range(-15, -1) for digit in (1, 2, 5))
 # An offered function_error leaves this much room, so that the user's other cases pass with it too.
 OFFERED_SCORE = 0.6
-MOST_WORK = 1e8  # for each of the 60 or so runs that test approximations, in the nanoseconds of `Case.work`
+MOST_REPLAY_WORK = 3e8  # for each of the 14 runs that round to int8
+MOST_WORK = 5e7  # for each of the 60 or so runs that test approximations, in the nanoseconds of `Case.work`
 
 
-def looser_arithmetic(case: Case, failed: list[Comparison], probe: Probe, *, structured: bool) -> Variant | None:
-    """The settings under which the outputs pass, if the error is the rounding that they describe.
+class Loose(NamedTuple):
+    trial: Trial | None = None  # looser arithmetic, alone or with a known fault, that is shown to make the error
+    passes_with: Mapping[str, Any] = MappingProxyType({})  # settings under which the outputs pass, without such proof
 
-    `structured` says that some known fault accounts for a part of the error, which rounding to a type would not allow.
-    """
-    if uses_allclose(case) or any(inside_heads(case, one) for one in failed):
-        return None
-    widest = max(failed, key=lambda one: math.prod(one.output.shape)).output
-    held = next((name for name in reversed(narrower_types(case)) if _holds_only(name, widest.values)), None)
-    if not held and (approximation := _approximation(case, probe)):
-        return approximation
-    for settings in () if structured else _looser_types(case, held):
-        expectation = _expectation(case, settings)
-        comparisons = judge(expectation)
+
+def with_looser_arithmetic(search: Search) -> Loose:
+    """For a search that has found no cause within the case's own noise."""
+    case, probe = search.whole, search.probe
+    if uses_allclose(case):
+        return Loose()
+    nearest = min(search.tried, key=lambda trial: (float(f"{trial.distance:.2g}"), len(trial.faults)), default=None)
+    is_structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
+    if (
+        nearest
+        and nearest.distance < MOST_OF_IT * probe.distance
+        and all(c is not PRECISION for c, _ in nearest.faults)
+    ):
+        settings, is_rounding = _tightest(case, nearest.patches)
+        if is_rounding:
+            return Loose(Trial((*nearest.faults, (PRECISION, Variant(_words(settings), (), settings))), 0))
+    if not _held(case) and probe.case.work < MOST_REPLAY_WORK and (int8 := replayed_int8(probe)):
+        settings, _ = _tightest(case, (), int8)
+        if settings:
+            return Loose(Trial(((PRECISION, Variant(_words(settings), (), settings)),), 0))
+    if not _held(case) and (approximation := _approximation(case, probe)):
+        return Loose(Trial(((PRECISION, approximation),), 0))
+    settings, is_rounding = _tightest(case, ())
+    if is_rounding and not is_structured:
+        return Loose(Trial(((PRECISION, Variant(_words(settings), (), settings)),), 0))
+    return Loose(passes_with=settings)
+
+
+def _widest(case: Case) -> Output:
+    return max(case.outputs, key=lambda output: (output.role == "tokens", output.depth != 0, math.prod(output.shape)))
+
+
+def _held(case: Case) -> str | None:
+    return next((name for name in reversed(narrower_types(case)) if _holds_only(name, _widest(case).values)), None)
+
+
+def _tightest(case: Case, changes: Sequence[Patch], int8: dict[str, Any] | None = None) -> tuple[dict[str, Any], bool]:
+    """The first looser settings under which the outputs pass, and whether the error is their rounding."""
+    widest, held = _widest(case), _held(case)
+    with_int8 = [int8, *(int8 | looser for looser in _looser_types(case, held))] if int8 else []
+    for settings in with_int8 or _looser_types(case, held):
+        expectation = _expectation(case, settings, changes)
+        comparisons = judge(expectation, most_runs=affordable_runs(case))
         if all(one.status == "pass" for one in comparisons):
             one = next(one for one in comparisons if one.output is widest)
-            if (held and "accumulator" not in settings) or _is_noise(case, one, expectation.exact[widest.name]):
-                return Variant(_words(settings), (), settings)
-            break
-    return None
+            is_shown_by_values = bool(held) and settings.keys() == {"precision"}
+            is_rounding = is_shown_by_values or _is_noise(expectation, one)
+            return settings, is_rounding and not _is_inside_heads(case, changes)
+    return {}, False
+
+
+def _is_inside_heads(case: Case, changes: Sequence[Patch]) -> bool:
+    """Whether only some heads are wrong, which only a lone attention can show."""
+    return not case.model.has_layers and any(inside_heads(case, one) for one in judge(Expectation(case, changes)))
 
 
 def _approximation(case: Case, probe: Probe) -> Variant | None:
@@ -65,8 +111,8 @@ def _approximation(case: Case, probe: Probe) -> Variant | None:
     return Variant(f"{function} is an approximation", (), {"function_error": error})
 
 
-def _expectation(case: Case, settings: dict[str, Any]) -> Expectation:
-    return Expectation(replace(case, settings=case.settings._replace(**settings)))
+def _expectation(case: Case, settings: dict[str, Any], changes: Sequence[Patch] = ()) -> Expectation:
+    return Expectation(replace(case, settings=case.settings._replace(**settings)), changes)
 
 
 def _looser_types(case: Case, held: str | None) -> Iterator[dict[str, Any]]:
@@ -79,6 +125,10 @@ def _looser_types(case: Case, held: str | None) -> Iterator[dict[str, Any]]:
     if precision in ("float16", "bfloat16") and case.settings.accumulator == "float32":
         yield base | {"accumulator": precision}
     for name in narrower_types(case):
+        if name == "bfloat16" and not case.settings.int8_inputs and has_quantised_weights(case):
+            # Its noise is as large, and quantised weights make it the likelier one.
+            halved = {"precision": "float16"} if "float16" in narrower_types(case) else {}
+            yield from ({"int8_inputs": block} | halved for block in (32, 256))
         yield {"precision": name}
 
 
@@ -88,6 +138,9 @@ def _words(settings: dict[str, Any]) -> str:
         parts.append(f"values are rounded to {name}{' or tf32' if name == 'float16' else ''} along the way")
     if name := settings.get("accumulator"):
         parts.append(f"long sums are accumulated in {name}")
+    for key, words in ("int8_inputs", "the inputs of linear layers"), ("int8_cache", "keys and values"):
+        if block := settings.get(key):
+            parts.append(f"{words} are rounded to int8, {block_words(block)}")
     return ", and ".join(parts)
 
 
@@ -111,7 +164,14 @@ def _holds_only(precision: str, values: Array | None) -> bool:
     return np.array_equal(values, round_to(values, precision))
 
 
-def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:
+def _effective_rank(z: Array) -> float:
+    energies = np.square(np.linalg.svd(z[:1024, :1024], compute_uv=False))
+    return float(energies.sum() ** 2 / np.square(energies).sum())
+
+
+def _is_noise(expectation: Expectation, comparison: Comparison) -> bool:
+    name = comparison.output.name
+    exact = expectation.exact[name]
     z, error = comparison.z, comparison.error
     assert z is not None and error is not None
     compared = comparison.output.compared
@@ -124,9 +184,8 @@ def _is_noise(case: Case, comparison: Comparison, exact: Array) -> bool:
         if rms.max() > MOST_UNEVEN * np.median(rms) or np.mean(rms < np.median(rms) / 20) > 0.15:
             return False
     # A few lost units, or one wrong head, span few directions.
-    energies = np.square(np.linalg.svd(z[:1024, :1024], compute_uv=False))
-    n, m = min(tokens, 1024), min(channels, 1024)
-    if energies.sum() ** 2 / np.square(energies).sum() < LOWEST_RANK * n * m / (n + m + 1):
+    noisy_run = next(expectation.deviations(1))[name][0] / expectation.best_level().sigma[name]
+    if _effective_rank(z) < LOWEST_RANK * _effective_rank(noisy_run[rows]):
         return False
     offset = tokens * np.square(z.mean(0)).sum() / np.square(z).sum()
     level = channels * np.square(z.mean(1)).sum() / np.square(z).sum()

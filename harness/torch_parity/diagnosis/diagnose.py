@@ -9,19 +9,20 @@ from ..models.model import Case
 from ..results.cases import Diagnosis, Explanation
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, judge
-from .arithmetic import looser_arithmetic
+from .arithmetic import Loose, with_looser_arithmetic
 from .causes.rounding import PRECISION
 from .pattern import describe, wrong_along
+from .printed import printed
 from .probe import Probe, Trial
 from .search import Search
 
 LONG_WORK = 10e6  # from about 10 ms a run, the search uses only a part of the case
 PREFIX_TOKENS = 12  # from the first wrong one on: enough to tell faults apart
+SKETCH_TOKENS = 64
 WORTH_SHORTENING = 0.7  # the largest share of the queries that such a part may have
 FEW_VALUES = 4  # with fewer finite ones, many faults give the same output
 EQUALLY_NEAR = 1.2  # two distances within this factor differ only by noise
 MOST_FORMS = 3  # of one cause, in one sentence
-SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 
 
 def _first_failure(comparisons: list[Comparison]) -> Comparison | None:
@@ -33,24 +34,39 @@ def prepare_search(expectation: Expectation, comparisons: list[Comparison], *, s
     if (first := _first_failure(comparisons)) is None:
         return None
     case = _outputs_to_explain(expectation.case, first)
-    probe = Probe(_short(case, first) or (expectation if case is expectation.case else Expectation(case)))
-    return Search(probe, case, settings_only)
+    short = _short(case, first)
+    probe = Probe(short or (expectation if case is expectation.case else Expectation(case)))
+    return Search(probe, case, settings_only, None if short else _sketch(case, first))
+
+
+def _sketch(case: Case, first: Comparison) -> Probe | None:
+    """A few tokens with the user's errors. A fault moves them much as it does in the whole sequence."""
+    if case.work < LONG_WORK or first.output.role != "tokens" or case.dims.queries < 8 * SKETCH_TOKENS:
+        return None
+    assert first.error is not None
+    sketch = case.model.sketch(case.with_outputs([first.output._replace(values=first.error)]), SKETCH_TOKENS)
+    if sketch is None or not np.isfinite(first.error).all():
+        return None
+    (errors,) = sketch.outputs
+    exact = Expectation(sketch).exact[errors.name]
+    return Probe(Expectation(sketch.with_outputs([errors._replace(values=exact + errors.values)])))
 
 
 def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnosis:
     failed = [one for one in comparisons if one.status == "fail"]
     first = _first_failure(failed) or failed[0]
     pattern = describe(expectation.case, first, expectation.exact[first.output.name])
+    as_printed, hint = printed(expectation, failed)
+    if as_printed:
+        return Diagnosis(explanations(expectation.case, [Trial(((PRECISION, as_printed),), 0)]), pattern)
     if (search := prepare_search(expectation, comparisons, settings_only=False)) is None:
         return Diagnosis(pattern=pattern)
     if found := search.run():
         return Diagnosis(explanations(search.whole, found), pattern, doubt=_doubt(first))
-    case, probe = search.whole, search.probe
-    failed = [one for one in failed if any(one.output is output for output in case.outputs)]
-    structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
-    if not math.isinf(first.score) and (looser := looser_arithmetic(case, failed, probe, structured=structured)):
-        return Diagnosis(explanations(case, [Trial(((PRECISION, looser),), 0)]), pattern)
-    return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried))
+    loose = with_looser_arithmetic(search) if not math.isinf(first.score) else Loose()
+    if loose.trial:
+        return Diagnosis(explanations(search.whole, [loose.trial]), pattern)
+    return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried), hint=hint, passes_with=loose.passes_with)
 
 
 def _doubt(comparison: Comparison) -> str:
@@ -99,7 +115,7 @@ def _explanation(case: Case, equals: list[Trial]) -> Explanation:
     equals = equals[: MOST_FORMS if len(faults) == 1 else 1]
     first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
     summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others) + "."
-    fix = " ".join(dict.fromkeys(f"{cause.fix}." for cause, _ in faults))
+    fix = " ".join(dict.fromkeys(f"{variant.fix or cause.fix}." for cause, variant in faults))
     causes = tuple(sorted({cause.id for cause, _ in faults}))
     settings = {key: value for _, variant in faults for key, value in variant.settings.items()}
     settings = {key: value for key, value in settings.items() if value != getattr(case.settings, key)}

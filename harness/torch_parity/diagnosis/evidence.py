@@ -71,7 +71,9 @@ def _maps(case: Case, sample: int, wrong: set[str]) -> tuple[tuple[AttentionMaps
             title += f", first {MOST_HEADS} heads"
         own = next((one for one in case.outputs if one.keys == output.keys and one.values is not None), None)
         if own is None or own.values is None:
-            maps.append(AttentionMaps(title, one_sample(output, exact), None))
+            maps.append(
+                AttentionMaps(title, one_sample(output, exact), None, export_as=case.model.map_name(case, output))
+            )
         else:
             theirs, yours = one_sample(own, own.select({own.keys[0]: exact})), one_sample(own, own.values)
             maps.append(AttentionMaps(title, theirs, yours, own.averaged, own.name not in wrong))

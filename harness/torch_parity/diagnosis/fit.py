@@ -9,6 +9,8 @@ from .probe import Fault, Probe
 
 # The grid only has to land within a factor of about 2, from where a few steps converge. Each point costs one run.
 POINTS_PER_E_FOLD, MOST_POINTS, STEPS = 1.2, 13, 10
+MOST_DIGITS = 8
+AS_GOOD = 1.3  # a rounded number may leave this many times the squared error of the best one
 
 
 def fit_variant(probe: Probe, fit: Fit, beside: tuple[Fault, ...] = ()) -> Variant | None:
@@ -42,4 +44,11 @@ def fit_variant(probe: Probe, fit: Fit, beside: tuple[Fault, ...] = ()) -> Varia
             break
         attempt(at + min(reach, max(-reach, math.log1p(max(change, -0.999)))))
         reach /= 1 if tried[-1][0] < best else 2
-    return fit.variant(math.exp(min(tried, key=lambda item: item[0])[1]))
+    best, at, _ = min(tried, key=lambda item: item[0])
+    for digits in (
+        range(1, MOST_DIGITS) if best < np.square(probe.error).sum() / 4 else ()
+    ):  # people write round numbers
+        attempt(math.log(number := float(f"{math.exp(at):.{digits}g}")))
+        if tried[-1][1] == math.log(number) and tried[-1][0] <= AS_GOOD * best + 1:
+            return fit.variant(number)
+    return fit.variant(float(f"{math.exp(at):.{MOST_DIGITS if probe.case.settings.precision != 'float64' else 17}g}"))

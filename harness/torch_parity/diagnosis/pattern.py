@@ -7,9 +7,13 @@ import numpy as np
 from ..formats.precision import Array
 from ..models.model import Case
 from ..models.outputs import Output
+from ..results.text import listed
 from ..verdict.judge import MAX_Z, RMS_Z, Comparison
 
 MOST_RANGES = 6  # that a sentence lists
+# A pattern is stated only if it leaves less than this share of the error's energy, beyond each element's rounding.
+MOST_LEFT, ROUNDING_ENERGY = 0.01, 0.1
+FEWEST_VALUES = 6  # a number that is fitted to fewer may fit by chance
 BROKEN = 1e30  # stands for an infinite error, and can still be squared
 
 
@@ -32,12 +36,20 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
             "torch's are finite, and a NaN there reaches every row of the next layer, as 0 * NaN. Write zeros."
         )
     wrong = np.abs(z) > min(MAX_Z, np.abs(z).max() / 2)
-    if wrong.sum() == 1 and z.size > 1:
+    if wrong.sum() == 1 and z.size > 1 and _is_nearly_all(np.where(wrong, 0, z), z):
         place = ", ".join(f"{name} {i}" for name, i in zip(output.axes, np.argwhere(wrong)[0], strict=True) if name)
         where = f"Only one element of {output.name} is wrong{f', at {place}' if place else ''}."
     else:
         where = _where(case, comparison)
-    return f"{where} {_look(values, exact, z, error, wrong)}".strip()
+    everywhere = np.broadcast_to(True if compared is None else compared, z.shape)
+    looks = (_look(values, exact, z, error, region) for region in (everywhere, wrong))
+    return f"{where} {next(filter(None, looks), '')}".strip()
+
+
+def _is_nearly_all(left: Array, z: Array) -> bool:
+    """Whether little of the error is left, but for the rounding that a right output has too."""
+    left, z = np.clip(left, -BROKEN, BROKEN), np.clip(z, -BROKEN, BROKEN)
+    return bool(np.square(left).sum() - ROUNDING_ENERGY * z.size < MOST_LEFT * np.square(z).sum())
 
 
 def _wrong_shape(output: Output) -> str:
@@ -85,12 +97,12 @@ def _where(case: Case, comparison: Comparison) -> str:
             only += inside
         elif inside is not None and case.dims.heads > 1:
             everywhere.append("head")
-    across = f" in every {_listed(everywhere)}" if everywhere else ""
-    largest = f" The error is largest in {_listed(mostly)}." if mostly else ""
+    across = f" in every {listed(everywhere)}" if everywhere else ""
+    largest = f" The error is largest in {listed(mostly)}." if mostly else ""
     if not only:
         return f"{output.name} is wrong{across}.{largest}"
     there = f" (there,{across})" if across else ""
-    return f"{output.name} is wrong only in {_listed(only)}{there}; the rest is right.{largest}"
+    return f"{output.name} is wrong only in {listed(only)}{there}; the rest is right.{largest}"
 
 
 def _clear_cut(scores: Array) -> bool:
@@ -100,10 +112,6 @@ def _clear_cut(scores: Array) -> bool:
 
 def _clear_gap(high: Array, low: Array) -> bool:
     return bool(high.min() > 2 * low.max())
-
-
-def _listed(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def inside_heads(case: Case, comparison: Comparison) -> list[str] | None:
@@ -132,19 +140,23 @@ def _look(values: Array, exact: Array, z: Array, error: Array, wrong: Array) -> 
     """What the wrong values are, if that is simple."""
     got, expected = values[wrong], exact[wrong]
     if not (finite := np.isfinite(got)).all():
+        if wrong.sum() > (np.abs(z) > MAX_Z).sum():  # right values are among them
+            return ""
         kind = "NaN" if np.isnan(got[~finite]).all() else "not finite"
         return f"{'The' if not finite.any() else f'{(~finite).sum()} of the'} wrong values are {kind}."
-    if not got.any():
-        return "The wrong values are zero: they may never be written."
-    if got.size < 3:
-        return ""
-    if (got == got[0]).all():
-        return f"The wrong values are all {got[0]:g}: they may never be written."
-    allowed = np.abs(error[wrong] / z[wrong]) * MAX_Z
+    sigma = np.abs(np.divide(error, z, out=np.full(z.shape, np.inf), where=z != 0))[wrong]
 
     def explains(guess: Array | float) -> bool:
-        return bool((np.abs(got - guess) <= allowed + np.abs(got - expected) / 50).all())
+        left = z.copy()
+        left[wrong] = (got - guess) / sigma
+        return _is_nearly_all(left, z) and bool((np.abs(left[wrong]) <= MAX_Z + np.abs(z[wrong]) / 50).all())
 
+    if not got.any() and explains(0):
+        return "The wrong values are zero: they may never be written."
+    if got.size >= 3 and (got == got[0]).all() and explains(got[0]):
+        return f"The wrong values are all {got[0]:g}: they may never be written."
+    if got.size < FEWEST_VALUES:
+        return ""
     if explains(expected * (factor := (got * expected).sum() / np.square(expected).sum())):
         return f"The wrong values are {factor:.7g} times the right ones."
     if explains(expected + (offset := (got - expected).mean())):
@@ -152,7 +164,7 @@ def _look(values: Array, exact: Array, z: Array, error: Array, wrong: Array) -> 
     by_channel = np.where(wrong, error, 0).reshape(-1, z.shape[-1]).sum(0) / wrong.reshape(-1, z.shape[-1]).sum(0)
     if got.size >= 3 * wrong.reshape(-1, z.shape[-1]).any(0).sum() and explains((exact + by_channel)[wrong]):
         return "Each channel is off by its own constant, as with a wrong bias, or one that was not exported."
-    if np.abs(np.sort(got) - np.sort(expected)).max() <= min(allowed.max(), np.abs(got - expected).mean() / 50):
+    if explains(np.sort(expected)[np.argsort(np.argsort(got))]) and np.ptp(expected) > got.size * np.median(sigma):
         return "The values are the right ones in another order: check strides and memory order."
     for source in range(len(exact)) if exact.ndim == 3 else ():
         if explains(np.broadcast_to(exact[source], exact.shape)[wrong]):

@@ -16,11 +16,12 @@ from ..models.tensors import Tensors
 from ..numerics import steps
 from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation, working_type
-from ..verdict.judge import MAX_Z, allclose_tolerance, difference, judge, uses_allclose
+from ..verdict.judge import MAX_Z, affordable_runs, allclose_tolerance, difference, judge, uses_allclose
 from .causes.entry import Cause, Variant
 
 KEPT_BYTES = 2**30  # of weights that stay in memory from one trial to the next
 LARGE_MODEL = 2**21  # parameters, from which trials run in float32
+COSTLY = 50e6  # the work of one run, from which they do too
 BROKEN = 1e15  # the distance of an element that is finite on one side only, and the most for any
 MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just passes is a near miss, not the cause
 NEARLY_ALL = 0.2  # a change that leaves this share of the error accounts for nearly all of it
@@ -72,7 +73,7 @@ class Probe:
         self.tensors = Tensors(case.weights, KEPT_BYTES)
         self.runs = 0
         self._exact = expectation.exact
-        self._dtype = working_type(case) if case.weights.size > LARGE_MODEL else torch.float64
+        self._dtype = working_type(case) if case.weights.size > LARGE_MODEL or case.work > COSTLY else torch.float64
         if uses_allclose(case):
             units = [allclose_tolerance(case, self._exact[output.name]) / MAX_Z for output in case.outputs]
         else:
@@ -119,7 +120,9 @@ class Probe:
         """Whether the user's outputs of `case` are within the changed model's own noise."""
         aim = 1 if uses_allclose(case) else MATCH_SCORE
         try:
-            comparisons = judge(Expectation(case, trial.patches, self.tensors), aim=aim)
+            comparisons = judge(
+                Expectation(case, trial.patches, self.tensors), aim=aim, most_runs=affordable_runs(case)
+            )
         except SHAPE_ERRORS:
             return False
         # Where the changed model is too noisy to prove anything, the change must account for nearly all of the error.

@@ -42,6 +42,7 @@ FEWEST_MODULE_RUNS = 50  # enough to find a wrong activation or eps in one layer
 # A fault in one of n equal places lines up with the same fault in all of them by about 1 / sqrt(n).
 PROMISING = 0.15
 ALIGNED = 0.7  # a fault in the right place, but with the wrong number, lines up with the error at least this well
+RANKED_RUNS, RANKED_SHARE = 24, 0.5  # with a sketch; that share of them goes to single faults
 WHOLE_RUNS = 12  # about what the faults that mix queries take
 
 
@@ -52,16 +53,21 @@ def faults_of(case: Case, causes: Iterable[Cause]) -> list[Fault]:
 class Search:
     """Trials run on `probe.case`, which may be a short prefix; what is claimed has been verified on `whole` too."""
 
-    def __init__(self, probe: Probe, whole: Case, settings_only: bool) -> None:
+    def __init__(self, probe: Probe, whole: Case, settings_only: bool, sketch: Probe | None = None) -> None:
+        """A `sketch` ranks the faults cheaply, so that few need a run of their own."""
+        self._sketch = sketch
         self._settings_only = settings_only
         self.probe, self.whole, self.case = probe, whole, probe.case
         work = self.case.work
         self._allowed = max(QUICK_WORK / work, min(WANTED_RUNS, MOST_WORK / work))
         if self.case.model.survey:  # it cannot be shortened
             self._allowed = max(self._allowed, FEWEST_MODULE_RUNS)
+        if sketch:
+            self._allowed = min(self._allowed, max(RANKED_RUNS, QUICK_WORK / work))
         self._narrowed: set[Variant] = set()
         self._causes = [cause for cause in causes_of(self.case) if cause is not PRECISION]
         self.singles: list[Trial] = []
+        self.tried: list[Trial] = []  # every trial that was near enough to be considered
         self.not_tried: list[str] = []
 
     def run(self) -> list[Trial]:
@@ -97,6 +103,7 @@ class Search:
     def _verified(self, trials: list[Trial]) -> list[Trial]:
         probe = self.probe
         found: list[Trial] = []
+        self.tried += filter(self._convincing, trials)
         for trial in sorted(filter(self._convincing, trials), key=_distance)[:MOST_VERIFIED]:
             if found and trial.distance > FAR * max(found[0].distance, 1):
                 break
@@ -111,7 +118,11 @@ class Search:
 
     def _single(self) -> list[Trial]:
         faults = [fault for fault in faults_of(self.case, self._causes) if fault[1].settings or not self._settings_only]
-        self.singles = self._trials([(fault,) for fault in faults], "")
+        share = 1.0
+        if sketch := self._sketch:
+            faults.sort(key=lambda fault: -sketch.trial(fault).alignment)
+            share = RANKED_SHARE
+        self.singles = self._trials([(fault,) for fault in faults], "less likely causes" if sketch else "", share)
         found = self._verified(self.singles)
         if found and found[0].distance > NEAR_MISS:  # the real fault may be a fitted number
             fitted = [trial for trial in self._fitted() if trial.distance < CLOSER * found[0].distance]

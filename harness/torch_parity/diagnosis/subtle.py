@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..formats.precision import FORMATS, Array
+from ..formats.precision import FORMATS, Array, round_to
 from ..models.tensors import Tensors
 from ..numerics import steps
 from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation
 from ..verdict.judge import Comparison, rms_of_compared, uses_allclose
 from .causes import causes_of
+from .causes.entry import Variant
 from .causes.rounding import PRECISION
 from .probe import Fault, Trial, try_changes
 from .search import faults_of
@@ -26,6 +27,7 @@ from .search import faults_of
 # Searching costs many runs, so it depends on the error's RMS, as a share of the noise. Nearly all correct code stays
 # below this, so above it every fault is tried.
 UNUSUAL = 0.5
+UNUSUAL_WITH_INT8 = 0.75  # that noise has little margin, so correct code is near 0.67; nothing is tried below
 # Below that, only the faults that are often so small are tried, down to what optimised libraries reach. An error of a
 # few roundings, which passed without a noisy run, must also be above what most correct code has.
 ABOVE_BEST, ABOVE_TYPICAL = 0.15, 0.35
@@ -44,6 +46,7 @@ LEAST_SIGNIFICANCE = 12
 # A fault's whole effect is in the output. A coincidence has any size, so one that is further from 1 is refused.
 SIZE_TOLERANCE = 0.3
 FEWEST_ELEMENTS = 4  # that the effect is spread over
+FEWEST_NARROW_VALUES = 32  # each fits bfloat16 by a chance of 1 in 8
 NOISY_RUNS = 16  # to measure what rounding puts along the effect; a large case gets a quarter of them
 
 
@@ -56,11 +59,14 @@ def find_subtle_fault(expectation: Expectation, comparisons: list[Comparison]) -
     case = expectation.case
     if any(one.status == "fail" for one in comparisons):
         return None
+    if narrower := _narrower_than_stated(expectation, comparisons):
+        return narrower
     suspects = [one for one in comparisons if one.output.role == "tokens" and _is_suspicious(expectation, one)]
     if not suspects or uses_allclose(case):
         return None
     test = _Test(expectation, suspects[0])
-    if test.size < (ABOVE_BEST if suspects[0].runs else ABOVE_TYPICAL):
+    has_int8 = case.settings.int8_inputs or case.settings.int8_cache
+    if test.size < (UNUSUAL_WITH_INT8 if has_int8 else ABOVE_BEST if suspects[0].runs else ABOVE_TYPICAL):
         return None
     causes = [cause for cause in causes_of(case) if cause is not PRECISION and (cause.subtle or test.size > UNUSUAL)]
     # Rare forms of a fault are those that an audit leaves out.
@@ -75,6 +81,24 @@ def find_subtle_fault(expectation: Expectation, comparisons: list[Comparison]) -
     # Those that leave nearly as little of the error cannot be told from the best.
     equals = sorted((trial for trial in fitting if trial.distance < 1.05 * best), key=lambda trial: trial.distance)
     return Finding(suspects[0].output.name, equals)
+
+
+def _narrower_than_stated(expectation: Expectation, comparisons: list[Comparison]) -> Finding | None:
+    """bfloat16's roundings can hide in the noise of float16 and tf32, but its values give it away."""
+    precision = expectation.case.settings.precision
+    if precision not in ("float16", "tf32") or uses_allclose(expectation.case):
+        return None
+    for output in (one.output for one in comparisons if one.output.role == "tokens" and one.status == "pass"):
+        assert output.values is not None and output.stored is not None
+        values = output.values.astype(np.float32)
+        if output.stored.type == "bfloat16" or not np.array_equal(values, round_to(values, "bfloat16")):
+            continue
+        exact = round_to(expectation.exact[output.name], precision)
+        telling = (exact != round_to(exact, "bfloat16")) & (True if output.compared is None else output.compared)
+        if len(np.unique(values[telling])) >= FEWEST_NARROW_VALUES:
+            variant = Variant("values are rounded to bfloat16 along the way", (), {"precision": "bfloat16"})
+            return Finding(output.name, [Trial(((PRECISION, variant),), 0)])
+    return None
 
 
 def _is_suspicious(expectation: Expectation, comparison: Comparison) -> bool:

@@ -3,10 +3,14 @@
 import os
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import CaseError
 from ..formats import raw
 from ..formats.files import is_array_file, read_arrays
-from ..formats.stored import Stored
+from ..formats.gguf.model import GgufModel, is_gguf, read_model
+from ..formats.stored import Origin, Stored
+from ..naming.traces import is_trace_file
 from ..paths import relative
 from ..settings.stated import Stated, stated_value
 from .find import Folder, array_files, dumps_with_known_names, not_ignored, place_arrays, raw_layouts, unlisted_dumps
@@ -17,6 +21,7 @@ CONFIG_NAME = "config.json"
 class FolderContents(NamedTuple):
     arrays: list[Stored]
     configs: list[str]  # the paths of the config.json files beside them
+    gguf: GgufModel | None
 
 
 def read_contents(folder: Folder) -> FolderContents:
@@ -34,13 +39,31 @@ def read_contents(folder: Folder) -> FolderContents:
 
     if layouts and os.path.dirname(stated["raw"].source) == folder.path.rstrip(os.sep):
         _check_all_exist(stated, folder, set(map(os.path.basename, paths.values())))
-    arrays = read_arrays(paths, not_ignored(stated), layouts)
+    dumps = {os.path.basename(path): path for path in unlisted_dumps(folder)}
+    traces = {label: path for label, path in (paths | dumps).items() if is_trace_file(os.path.basename(path))}
+    arrays = read_arrays({label: paths[label] for label in paths if label not in traces}, not_ignored(stated), layouts)
+    arrays += [stored for label, path in traces.items() for stored in _read_trace(label, path, stated)]
     if named := dumps_with_known_names(folder):
         # A dump beside an array of the same name is only what that array was converted from.
         held = {(item.name, item.gradient) for item in place_arrays([one.origin for one in arrays], stated)}
         if missed := [item for item in named if (item.name, item.gradient) not in held]:
             raise CaseError(f"{missed[0].origin} is not read. {raw.advice(unlisted_dumps(folder))}")
-    return FolderContents(arrays, configs)
+    wanted = not_ignored(stated)
+    models = {
+        label: path for label, path in paths.items() if is_gguf(path) and wanted(Origin("", os.path.basename(path)))
+    }
+    return FolderContents(arrays, configs, read_model(models) if models else None)
+
+
+def _read_trace(label: str, path: str, stated: Stated) -> list[Stored]:
+    """Its shape does not matter, so a raw dump needs none. A damaged one must not change the verdict."""
+    name, layouts = os.path.basename(path), raw_layouts(stated)
+    try:
+        if not is_array_file(name) and name not in layouts:
+            layouts[name] = raw.Layout((os.path.getsize(path) // 4,), "float32")
+        return read_arrays({label: path}, not_ignored(stated), layouts)
+    except (CaseError, OSError):
+        return [Stored(Origin(label, ""), (0,), "float32", lambda: np.zeros(0))]
 
 
 def _configs(folder: str, names: tuple[str, ...] | list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from ..settings import toml_file
 from ..settings.stated import Stated, override, stated_value
 
 # Files that belong to a case, but are none by themselves.
-_COMPANIONS = {toml_file.FILE_NAME, "config.json", "tokens.txt"}
+_COMPANIONS = {toml_file.FILE_NAME, "config.json", "tokens.txt", "traces.txt"}
 
 
 class Folder(NamedTuple):

@@ -11,7 +11,7 @@ from .raw import Layout, read_raw
 from .safetensors_file import check_shards, read_safetensors
 from .stored import Origin, Stored, Wanted
 
-SUFFIXES = ("npy", "npz", "safetensors")
+SUFFIXES = ("npy", "npz", "safetensors", "gguf")
 MAX_TEXT_BYTES = 2**20
 
 
@@ -38,6 +38,8 @@ def read_arrays(
             raise CaseError(f"{label} is empty. Export it again, and close it before the program ends.")
         if head.startswith(b"version https://git-lfs"):
             raise CaseError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if suffix == "gguf":  # a whole model, which `gguf.model` reads
+            continue
         if name in raw:
             arrays.append(read_raw(path, label, raw[name], size))
             continue

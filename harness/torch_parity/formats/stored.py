@@ -23,10 +23,11 @@ class Origin(NamedTuple):
 
     file: str
     key: str
+    alias: str = ""  # its name in the file, if `key` is a translation of that
 
     def __str__(self) -> str:
         if self.file and self.key:
-            return f'"{self.key}" in {self.file}'
+            return f'"{self.alias or self.key}" in {self.file}'
         return self.file or f'"{self.key}"'
 
 
@@ -38,6 +39,7 @@ class Stored(NamedTuple):
     shape: Shape
     type: str
     read: Callable[[], Array]
+    int8_block: int = 0  # of a quantised matrix: the blocks in which its engine rounds its inputs to int8
 
 
 def check_header(origin: Origin, shape: Shape, type_name: str, itemsize: int) -> None:

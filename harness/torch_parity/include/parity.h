@@ -4,6 +4,7 @@
 //   c.set("num_heads", 2);                       // a line of parity.toml
 //   c.write("w_q.weight", wq, {E, E});           // w_q.weight.npy, from a pointer or a container, in row-major order
 //   c.write("w_k.npz/weight", wk, {E, E});       // the member "weight" of w_k.npz
+//   c.trace("after softmax", p, {H, L, S});      // a value along the way, to find the first wrong step
 //
 //   parity::Case c(argv[1]);                     // a folder as it is, such as a sweep's
 //   int heads = c.get<int>("num_heads");
@@ -400,7 +401,7 @@ inline std::vector<std::string>::iterator find_setting(std::vector<std::string>&
 // Whether the array of this name is something that your code computed.
 inline bool is_output(const std::string& name) {
   const std::string family = name.substr(0, name.find('.'));
-  for (const char* known : {"y", "logits", "lse", "attn_weights", "hidden_states", "attentions", "grad"})
+  for (const char* known : {"y", "logits", "lse", "attn_weights", "hidden_states", "attentions", "grad", "trace"})
     if (family == known) return true;
   return false;
 }
@@ -422,7 +423,7 @@ inline bool is_left_by_export(const std::filesystem::path& path) {
   std::string name = path.filename().string();
   for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   const auto suffix = std::filesystem::path(name).extension();
-  if (suffix == ".npy" || suffix == ".npz") return true;
+  if (suffix == ".npy" || suffix == ".npz" || name == "traces.txt") return true;
   if (suffix == ".safetensors") return is_output(name) || safetensors_hold_output(path);
   return (suffix == ".bin" || suffix == ".raw") && is_output(name);
 }
@@ -494,6 +495,19 @@ class Case {
     detail::write_file(folder_ / file, content);
   }
 
+  // A value along the way, under any name and in any shape. traces.txt keeps their order. A name that comes again, as in
+  // a loop over the layers, gets ".2", ".3" and so on. Returns the values, so that it fits into an expression.
+  template <class Values>
+  const Values& trace(const std::string& name, const Values& values, const Shape& shape) {
+    const int count = ++trace_counts_[name];
+    std::string unique = count == 1 ? name : name + "." + std::to_string(count);
+    std::replace_if(unique.begin(), unique.end(), [](char c) { return std::strchr("/\\:*?\"<>|\n", c) != nullptr; }, '_');
+    write("trace." + unique + ".npy", values, shape);
+    const detail::Subject subject(folder_ / "traces.txt");
+    detail::write_file(folder_ / "traces.txt", trace_order_ += unique + '\n');
+    return values;
+  }
+
   // Whether the array's file exists.
   bool has(const std::string& name) const {
     std::error_code unreachable;
@@ -562,6 +576,8 @@ class Case {
   }
 
   std::filesystem::path folder_;
+  std::map<std::string, int> trace_counts_;
+  std::string trace_order_;
 };
 
 }  // namespace parity

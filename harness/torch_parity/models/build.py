@@ -1,5 +1,7 @@
 """Makes a `Case` of arrays and settings, or says what is wrong with them."""
 
+import contextlib
+import os
 import re
 from dataclasses import replace
 
@@ -7,13 +9,16 @@ from ..errors import CaseError, MissingArray
 from ..folders.contents import read_contents
 from ..folders.find import Folder, unlisted_dumps
 from ..formats import raw
+from ..formats.files import read_text
 from ..formats.stored import Stored
 from ..naming.names import as_written
 from ..naming.structure import Structure, find_structure
+from ..naming.traces import ORDER_FILE, TRACE, split_traces
 from ..settings.stated import Stated, Statement, override, state, stated_value
 from .config_json import CONFIG, read_configs
 from .contents import Contents
 from .features import check_stated_features
+from .from_gguf import SOURCE, with_gguf
 from .kinds import MODELS
 from .model import Case, Kind
 from .module.plain import plain_program
@@ -21,16 +26,33 @@ from .module.pretrained import pretrained_program
 from .module.read import read_case
 from .weights import DenseOrder, dense_order
 
+TRACE_ORDER = "trace order"  # its key among the statements
+
 
 def read_folder(folder: Folder) -> tuple[list[Stored], Stated]:
     """A folder's arrays, its own and those it includes, and its settings with those of any `config.json`."""
-    arrays, configs = read_contents(folder)
-    return arrays, override(read_configs(configs), folder.stated) if configs else folder.stated
+    arrays, configs, gguf = read_contents(folder)
+    if gguf:
+        arrays, stated = with_gguf(gguf, arrays, read_configs(configs), folder.stated)
+    else:
+        stated = override(read_configs(configs), folder.stated) if configs else folder.stated
+    if ORDER_FILE in folder.files:
+        with contextlib.suppress(CaseError):  # traces never change a verdict
+            names = read_text(os.path.join(folder.path, ORDER_FILE)).splitlines()
+            stated = {
+                **stated,
+                TRACE_ORDER: Statement([name.strip().removeprefix(TRACE) for name in names], ORDER_FILE),
+            }
+    return arrays, stated
 
 
-def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool = False) -> Case:
+def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool = False, to_judge: bool = False) -> Case:
+    """With `to_judge`, a GGUF is first held to its source, which may raise `BadConversion`."""
+    arrays, stated = read_folder(folder)
+    if to_judge and SOURCE in stated:
+        stated[SOURCE].value.check()
     try:
-        return build_case(*read_folder(folder), every_output=every_output, outer_first=outer_first)
+        return build_case(arrays, stated, every_output=every_output, outer_first=outer_first)
     except MissingArray as error:
         if dumps := unlisted_dumps(folder):
             raise CaseError(f"{error} {raw.advice(dumps)}") from None
@@ -38,7 +60,7 @@ def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool =
 
 
 def model_of(arrays: list[Stored], stated: Stated) -> Kind:
-    return MODELS[_structure(arrays, stated).kind]
+    return MODELS[_structure(split_traces(arrays, stated_value(stated, "names", ()))[0], stated).kind]
 
 
 def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = False, outer_first: bool = False) -> Case:
@@ -46,6 +68,12 @@ def build_case(arrays: list[Stored], stated: Stated, *, every_output: bool = Fal
 
     `outer_first` chooses the other order for a feed-forward network whose names and shapes allow both.
     """
+    arrays, traces = split_traces(arrays, stated_value(stated, "names", ()), stated_value(stated, TRACE_ORDER, ()))
+    case = _build(arrays, stated, every_output=every_output, outer_first=outer_first)
+    return replace(case, traces=traces) if traces.arrays else case
+
+
+def _build(arrays: list[Stored], stated: Stated, *, every_output: bool, outer_first: bool) -> Case:
     if "reference" in stated:
         return read_case(plain_program(arrays, stated), stated, every_output=every_output)
     if needs_transformers(arrays, stated):

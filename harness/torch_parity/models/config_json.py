@@ -234,6 +234,10 @@ def read_config(path: str) -> Stated:
         raise CaseError(f"{path} is not valid JSON: {error}. Save it again.") from None
     if not isinstance(config, dict) or not config.keys() & {"model_type", "architectures", "transformers_version"}:
         return {}
+    return config_statements(path, config)
+
+
+def config_statements(path: str, config: dict[str, Any]) -> Stated:
     keys = _Keys(path, config)
     try:
         if str(config.get("model_type")) not in _MODELS:

@@ -17,6 +17,7 @@ from .model import Case
 from .tensors import Tensors, to_tensor
 
 NAMED = "value "  # begins the key of an output that is one of the run's named values
+OUTPUT = "the output "  # begins the name under which a watcher sees each output
 
 
 def exact(case: Case, tensors: Tensors, patches: Sequence[Patch] = ()) -> dict[str, Array]:
@@ -62,14 +63,18 @@ def _evaluate(
 
     def loaded(name: str, values: Array) -> Tensor:
         tensor = tracked(name, to_tensor(values, dtype))
-        return run(steps.load, tensor) if case.model.gets_noise(name, values) else tensor
+        if not case.model.gets_noise(name, values):
+            return tensor
+        return run.named(f"the input {name}", lambda: run(steps.load, tensor))
 
     def fed(values: Array) -> Tensor:
         return run(steps.load, to_tensor(values, dtype).clone())
 
     named = {key.removeprefix(NAMED) for key in wanted if key.startswith(NAMED)}
     feeds = {name: functools.partial(fed, values) for name, values in case.feeds.items()}
-    tap = Tap(named, feeds, watch, ends_run=len(named) == len(wanted)) if named or feeds or watch else None
+    tap = (
+        Tap(named, feeds, watch, ends_run=len(named) == len(wanted) and not watch) if named or feeds or watch else None
+    )
     run = Run(case.settings, case.weights.parameters, lookup, by_step([*case.patches, *patches]), tap=tap)
     inputs = {name: loaded(name, values) for name, values in case.inputs.items()}
     values: dict[str, Tensor] = {}
@@ -77,6 +82,8 @@ def _evaluate(
         values = case.model.forward(
             case, run, inputs, wanted | {upstream[0]} if upstream else wanted, dtype, oracle=oracle
         )
+    for key in wanted & values.keys() if watch else ():
+        run.named(OUTPUT + key, values[key].clone)
     if tap:
         values |= {NAMED + name: value for name, value in tap.kept.items()}
     if upstream is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..formats.precision import Array
 from ..naming.structure import Stack
+from ..naming.traces import Traces
 from ..numerics.host import shielded
 from ..numerics.lowering.survey import Survey
 from ..numerics.masks import Mask
@@ -27,6 +28,7 @@ from .weights import Weights
 SMALL_WORK = 5e6
 # Every model has these.
 ARITHMETIC_KEYS = frozenset({"precision", "accumulator", "function_error", "partial_outputs", "rtol", "atol"})
+ARITHMETIC_KEYS |= {"value_accumulator", "int8_inputs", "int8_cache"}
 # Every kind has these.
 COMMON_KEYS = ARITHMETIC_KEYS | {"kind", "gradients", "values"}
 # And every model that attends has these.
@@ -89,6 +91,7 @@ class Case:
     feeds: Mapping[str, Array] = field(default_factory=dict)  # the user's own values, in place of these named ones
     patches: tuple[Patch, ...] = ()  # in every run: choices that rounding leaves open, made as the user's code did
     share_of_work: float = 1  # of a whole run, if it ends early
+    traces: Traces = field(default_factory=Traces)
     notes: tuple[str, ...] = ()
     doubt: str = ""  # why the reference cannot judge anything
 
@@ -195,9 +198,17 @@ class Model(abc.ABC):
         """A cheaper case whose outputs are a part of this one's, with `count` queries from that one on."""
         return None
 
+    def sketch(self, case: Case, count: int) -> Case | None:
+        """Its first tokens as a sequence of their own, for a case that cannot be shortened. Its outputs differ."""
+        return None
+
     def attention_maps(self, case: Case) -> dict[str, Output]:
         """Those that a report can draw, by their titles."""
         return {}
+
+    def map_name(self, case: Case, output: Output) -> str:
+        """The name under which a case may export one of those, if it may."""
+        return "attn_weights"
 
 
 class Kind(Model):

@@ -1,5 +1,6 @@
 """The arrays that a model takes. Validation, a sweep's values and the axis names in messages all come from these."""
 
+from collections import Counter
 from typing import Literal, NamedTuple
 
 from ..errors import CaseError
@@ -57,6 +58,11 @@ class Sizes:
     def __setitem__(self, axis: Axis, length: int) -> None:
         self._lengths[axis.size, axis.scope] = length
 
+    def copy(self) -> "Sizes":
+        other = Sizes()
+        other._lengths = dict(self._lengths)
+        return other
+
     def get(self, axis: Axis) -> int:
         """0 if no array has it."""
         return self._lengths.get((axis.size, axis.scope), 0)
@@ -72,25 +78,48 @@ class Sizes:
 
 def check_parameters(slots: tuple[Slot, ...], structure: Structure, weights: Weights, sizes: Sizes) -> None:
     """That each has the shape of its slot, that none is missing, and that each has a use."""
-    used = 0
+    used, from_inputs = 0, sizes.copy()
     for slot in slots:
         if (parameter := weights.parameters.get(slot.name)) is None:
             if not slot.optional:
                 raise missing_error(slot.name, structure.kind)
             continue
         used += 1
-        if (expected := sizes.expected(slot, parameter.shape)) != parameter.shape:
-            is_matrix = len(expected) == 2
-            remedy = "Export it again."
-            if is_matrix and expected[1] == parameter.shape[0]:
-                remedy = 'If it is transposed, set weight_layout to "in_out" or "out_in".'
-            raise CaseError(
-                f"{parameter.stored.origin} has the shape {list(parameter.stored.shape)}, which gives {slot.name} "
-                f"{list(parameter.shape)}{' as [out, in]' if is_matrix else ''}; the inputs and the other weights need "
-                f"{list(expected)}. {remedy}"
-            )
+        if sizes.expected(slot, parameter.shape) != parameter.shape:
+            raise _shape_error([slot for slot in slots if slot.name in weights], weights, from_inputs)
     if used < len(weights.parameters):
         names = {slot.name for slot in slots}
         for name, item in structure.parameters.items():
             if not names.issuperset(unpacked_names(name)):
                 raise unused_error(item, structure.kind)
+
+
+def _shape_error(slots: list[Slot], weights: Weights, sizes: Sizes) -> CaseError:
+    """For the first array that differs from the inputs, or from most of the others."""
+    votes: dict[tuple[str, str], Counter[int]] = {}
+    for slot in slots:
+        shape = weights.shape(slot.name)
+        for axis, length in zip(slot.axes, shape, strict=True):  # a vector or a square matrix cannot be reversed
+            votes.setdefault((axis.size, axis.scope), Counter())[length] += 2 if shape != shape[::-1] else 3
+    for slot in slots:
+        stored, shape, *_ = weights.parameters[slot.name]
+        expected = sizes.expected(slot, tuple(votes[axis.size, axis.scope].most_common(1)[0][0] for axis in slot.axes))
+        if expected != shape:
+            break
+    remedy = "Export it again."
+    firm = {axis for one in slots if weights.shape(one.name) == weights.shape(one.name)[::-1] for axis in one.axes}
+    if (
+        len(shape) == 2
+        and expected[1] == shape[0] != shape[1]
+        and (expected[0] == shape[1] or slot.axes[0] not in firm)
+    ):
+        expected = shape[::-1]
+        remedy = (
+            'If all matrices are transposed, set weight_layout to "in_out" or "out_in". If only the shapes are '
+            "reversed, as ggml lists them, write them the other way round."
+        )
+    axes = " as [out, in]" if len(shape) == 2 else ""
+    return CaseError(
+        f"{stored.origin} has the shape {list(stored.shape)}, which gives {slot.name} {list(shape)}{axes}; the inputs "
+        f"and the other weights need {list(expected)}. {remedy}"
+    )

@@ -13,6 +13,9 @@ GRADIENT = "grad."
 _WEIGHT_WORDS = re.compile(
     r"weight|bias|kernel|gamma|beta|scale|norm|embed|proj|sink|slope|mask|(^|[._])[wb]([._0-9]|$)"
 )
+_DUMP_WORDS = re.compile(r"(norm|embed|proj)(?!.*(weight|bias|kernel|gamma|beta|scale))")
+DUMP_ADVICE = 'If your code computed it along the way, name it "trace.{}" to have it matched, or add it to `ignore`.'
+
 Renames = tuple[tuple[str, str], ...]  # (canonical, exported)
 
 
@@ -134,5 +137,7 @@ def unknown_error(unknown: list[UnknownArray], placed: list[KnownArray]) -> Case
 def skipping_advice(spelling: str) -> str:
     """A weight that is ignored is left out of the reference, which then passes code that leaves it out too."""
     if _WEIGHT_WORDS.search(spelling):
-        return "If it is a weight for which this kind has no place, the model is not supported."
-    return "If it is only a debug dump, add it to `ignore`."
+        return "If it is a weight for which this kind has no place, the model is not supported." + (
+            f" {DUMP_ADVICE.format(spelling)}" if _DUMP_WORDS.search(spelling) else ""
+        )
+    return DUMP_ADVICE.format(spelling)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from . import steps
 from .masks import Mask, blocks
 from .run import Run
+from .tap import INSIDE_ATTENTION
+
+LONG = 256**2  # scores of one head
 
 
 class Context(NamedTuple):
@@ -36,12 +39,20 @@ def score_scale(run: Run, head_dim: int, context: Context) -> float:
 def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
     """[B, H, L, D] from the same, with fewer heads for k and v if they are grouped. It goes in blocks of queries."""
     heads, queries, head_dim = q.shape[-3:]
+    is_grouped = k.shape[-3] < heads
     k, v = run(steps.share_heads, k, heads), run(steps.share_heads, v, heads)
     sinks, slopes = _per_head(run, "sinks"), _per_head(run, "alibi_slopes")
+    is_fused = sinks is None and slopes is None and _torch_does_the_same(run, q, k, v, context)
+    if is_fused and context.mask.is_plain:
+        return _fused(q, k, v, score_scale(run, head_dim, context), is_causal=context.mask.causal)
+    if is_grouped:
+        run.offer(f"{INSIDE_ATTENTION}keys of each head", k.clone)
+        run.offer(f"{INSIDE_ATTENTION}values of each head", v.clone)
     if sinks is not None:  # one more key, whose value is zero
         v = functional.pad(v, (0, 0, 0, 1))
     has_backward = context.keep is None and any(x.requires_grad for x in (q, k, v))
-    ranges = list(blocks(queries, k.numel() // head_dim, large=has_backward))
+    per_query = context.mask.planes * context.mask.keys if is_fused else k.numel() // head_dim
+    ranges = list(blocks(queries, per_query, large=has_backward))
     # The backward pass would otherwise hold the probabilities of all blocks at once.
     recomputes = has_backward and len(ranges) > 1
 
@@ -50,7 +61,10 @@ def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tenso
         keep=None if context.keep is None else [], keep_lse=None if context.keep_lse is None else []
     )
     for start, stop in ranges:
-        one_block = functools.partial(_attend_block, run, by_block, start, sinks, slopes)
+        block_run = run if len(ranges) == 1 else run._replace(tap=None)  # a block's scores are no value of a user's
+        one_block = functools.partial(_attend_block, block_run, by_block, start, sinks, slopes)
+        if is_fused:
+            one_block = functools.partial(_fused_block, block_run, by_block, start)
         arguments = q[..., start:stop, :], k, v
         block = checkpoint(one_block, *arguments, use_reentrant=False) if recomputes else one_block(*arguments)
         if mixed is None:  # filled in place: small results between large temporaries would fragment the heap
@@ -65,6 +79,30 @@ def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tenso
     return mixed
 
 
+def needs_inner_steps(run: Run) -> bool:
+    inner = weigh, steps.score, steps.mask_bias, steps.add_mask, steps.softmax, steps.mix
+    return run.is_watched or any(step in run.patches for step in inner)
+
+
+def _torch_does_the_same(run: Run, q: Tensor, k: Tensor, v: Tensor, context: Context) -> bool:
+    """On a long sequence its fused operator takes a fraction of the time, which matters in a search of many runs."""
+    if q.shape[-2] * k.shape[-2] < LONG or needs_inner_steps(run) or run.settings.softcap:
+        return False
+    keeps_nothing = context.keep is None and context.keep_lse is None and context.bias is None
+    is_simple = context.mask.is_plain or not context.empty_rows_give_zeros
+    return keeps_nothing and is_simple and context.mask.keys == k.shape[-2] and v.shape[-1] == q.shape[-1]
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, **mask: Any) -> Tensor:
+    return functional.scaled_dot_product_attention(q * scale, k, v, scale=1, **mask)
+
+
+def _fused_block(run: Run, context: Context, start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    bias = steps.mask_bias(context.mask, start, start + q.shape[-2], q.dtype)
+    opened = None if bias is None else run(steps.open_blind_rows, bias, run.settings.precision)
+    return _fused(q, k, v, score_scale(run, q.shape[-1], context), attn_mask=opened)
+
+
 def _per_head(run: Run, name: str) -> Tensor | None:
     """An attention's own, or else the one that all self-attentions of the model share."""
     if run.has(name):
@@ -76,7 +114,9 @@ def _attend_block(
     run: Run, context: Context, start: int, sinks: Tensor | None, slopes: Tensor | None, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     mask, stop = context.mask, start + q.shape[-2]
-    scores = run(steps.score, q, k, score_scale(run, q.shape[-1], context))
+    scale = score_scale(run, q.shape[-1], context)
+    scores = products = run.named(f"{INSIDE_ATTENTION}scores", lambda: run(steps.score, q, k, scale))
+    run.offer(f"{INSIDE_ATTENTION}scores before scaling", lambda: products / (scale or 1))
     if cap := run.settings.softcap:
         scores = run(steps.soft_cap, scores, cap)
     if slopes is not None:
@@ -93,9 +133,13 @@ def _attend_block(
     if bias is not None:
         bias = functional.pad(bias, (0, scores.shape[-1] - mask.keys))  # appended keys and sinks are never hidden
         opened = run(steps.open_blind_rows, bias, run.settings.precision)
-    probabilities = run(weigh, run, scores, opened)
-    if bias is not None and context.empty_rows_give_zeros:
-        probabilities = run(steps.clear_empty_rows, probabilities, bias)
+
+    def weighed() -> Tensor:
+        found = run(weigh, run, scores, opened)
+        return run(steps.clear_empty_rows, found, bias) if bias is not None and context.empty_rows_give_zeros else found
+
+    probabilities = run.named(f"{INSIDE_ATTENTION}probabilities", weighed)
+    run.offer(f"{INSIDE_ATTENTION}probabilities, averaged over the heads", lambda: probabilities.mean(-3))
     if context.keep is not None:
         context.keep.append(probabilities)
     if context.keep_lse is not None:

@@ -77,6 +77,12 @@ class Mask(NamedTuple):
         return bool((self.spans.key_count != self.spans.query_count).any())
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `is_causal` of torch's fused operator says it all."""
+        is_moved = self.causal and (self.shift or (self.align_end and self.corners_differ))
+        return not (self.arrays or self.has_window or self.sequences or is_moved)
+
+    @property
     def planes(self) -> int:
         """How many different L x S matrices it holds."""
         samples = max(map(len, [*self.arrays, *(self.sequences or ())]), default=1)

@@ -48,6 +48,11 @@ class Run(NamedTuple):
         """A value that a user might have dumped. The tap may record it, or give another in its place."""
         return compute() if self.tap is None else self.tap(self.site + name, compute)
 
+    def offer(self, name: str, compute: Callable[[], Tensor]) -> None:
+        """Another form of some named values, which only a user's code may have."""
+        if self.tap is not None and self.tap.wants(self.site + name):
+            self.tap(self.site + name, compute)
+
     @property
     def is_watched(self) -> bool:
         return self.tap is not None and self.tap.looks_inside_attention

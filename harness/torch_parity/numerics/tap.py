@@ -30,6 +30,9 @@ class Tap:
         self.looks_inside_attention = watch is not None or any(INSIDE_ATTENTION in name for name in [*wanted, *feeds])
         self._counts: Counter[str] = Counter()
 
+    def wants(self, name: str) -> bool:
+        return self._watch is not None or name in self._wanted
+
     def __call__(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
         self._counts[name] += 1
         if self._counts[name] > 1:

@@ -17,7 +17,7 @@ from ..settings.stated import parse_assignments, state, with_references
 from .late_exports import LateExportsPlugin
 from .nodes import CaseItem, Checker, Request, Suite
 
-_CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt")
+_CASE_FILES = ("parity.toml", "config.json", "generation_config.json", "tokens.txt", "traces.txt")
 
 
 def _holds_only_cases(folder: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from ..results.audits import Audit
 from ..results.cases import Result
 from ..results.sweeps import SweepResult
+from ..results.traces import TraceReport
 
 
 def _finite(number: float) -> float | None:
@@ -20,6 +21,7 @@ def _case(result: Result) -> dict[str, Any]:
         {key: _finite(value) if isinstance(value, float) else value for key, value in vars(output).items()}
         for output in result.outputs
     ]
+    traces = result.diagnosis.traces or TraceReport()
     return {
         "path": result.path,
         "status": result.status,
@@ -30,6 +32,10 @@ def _case(result: Result) -> dict[str, Any]:
         "doubt": result.diagnosis.doubt,
         "not_tried": result.diagnosis.not_tried,
         "first_wrong_layer": result.first_wrong_layer,
+        "first_wrong_trace": result.first_wrong_trace,
+        "last_right_trace": traces.last_right,
+        "suspect_steps": traces.suspects,
+        "traces": [asdict(match) | {"score": match.score and _finite(match.score)} for match in traces.matches],
         "kind": result.kind,
         "precision": result.precision,
         "shape": result.shape,

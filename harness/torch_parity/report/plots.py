@@ -152,5 +152,7 @@ def _attention(maps: AttentionMaps, tokens: tuple[str, ...], shown: bool) -> dic
     if maps.passed:
         caption += " Yours match torch's within rounding noise."
     if maps.exported is None:
-        caption += " These are torch's: export attn_weights or attentions.N to see yours beside them."
+        caption += " These are torch's." + (
+            f" Export {maps.export_as} to see yours beside them." if maps.export_as else ""
+        )
     return _picture(figure, maps.title, caption, shown)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ..formats.precision import Array
 from ..settings.toml_file import toml_line
 from .text import Status, block, times
+from .traces import TraceReport, trace_findings, trace_table, unmatched_note
 
 MOST_OUTPUTS = 8  # that are listed without -v
 
@@ -38,6 +39,12 @@ class Diagnosis:
     not_tried: str = ""
     doubt: str = ""  # why the explanations prove little
     subtle: bool = False  # the error is within the noise, and fails only because a known fault fits it
+    lead: str = ""  # what to know before anything else
+    only_dump: bool = False  # the lead is the whole explanation: the code is right
+    hint: str = ""
+    passes_with: Mapping[str, Any] = field(default_factory=dict)  # looser arithmetic, for which there is no evidence
+    assumed: Mapping[str, Any] = field(default_factory=dict)  # looser arithmetic, which the rest allows for
+    traces: TraceReport | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class AttentionMaps:
     exported: Array | None
     averaged: bool = False  # over the heads
     passed: bool = False
+    export_as: str = ""  # the name under which the case would take the user's own, if it would
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,10 @@ class Result:
         return self.diagnosis.explanations
 
     @property
+    def first_wrong_trace(self) -> str | None:
+        return self.diagnosis.traces.first_wrong_trace if self.diagnosis.traces else None
+
+    @property
     def message(self) -> str:
         return " ".join(findings(self))
 
@@ -121,30 +133,59 @@ def findings(result: Result) -> list[str]:
                 "row, so this case cannot tell right from wrong. Use smaller scores, fewer layers or a wider type."
             )
         return reasons
-    lines, diagnosis = [], result.diagnosis
+    diagnosis = result.diagnosis
+    lines = [diagnosis.lead] if diagnosis.lead else []
+    if diagnosis.only_dump:
+        return lines
+    if diagnosis.assumed:
+        lines.append(
+            f"Your code rounds more than the case states, so what follows assumes {_stated(diagnosis.assumed)}."
+        )
     if result.first_wrong:
         lines.append(f"The first part that is wrong on its own is {result.first_wrong}.")
+    traces = diagnosis.traces or TraceReport()
+    lines += trace_findings(traces)
     if diagnosis.explanations:
-        best, *others = diagnosis.explanations
-        fix = best.fix
-        if best.settings:
-            stated = " and ".join(toml_line(key, value) for key, value in best.settings.items())
-            fix += f" Or set {stated}, if that is what you intend."
-        lines += [best.summary, fix]
-        lines += [other.summary.replace("Your output matches torch", "It also matches", 1) for other in others[:3]]
-        if diagnosis.subtle:
-            lines.append("The error is no larger than rounding could make it, but it follows this fault too closely.")
-        if diagnosis.doubt:
-            lines.append(diagnosis.doubt)
+        lines += _explained(diagnosis)
     elif diagnosis.pattern:
-        comparable = any(output.status == "fail" and not output.wrong_shape for output in result.outputs)
-        lines.append(("No known cause reproduces your output. " if comparable else "") + diagnosis.pattern)
-        if diagnosis.not_tried:
-            lines.append(f"Not tried, to bound the time: {diagnosis.not_tried}.")
+        lines += _unexplained(result, "it" if traces.step else "your output")
     else:
         wrong = [output.name for output in result.outputs if output.status == "fail"]
         more = " and more" if len(wrong) > MOST_OUTPUTS else ""
         lines.append(f"Wrong: {', '.join(wrong[:MOST_OUTPUTS])}{more}.")
+    return lines + unmatched_note(traces)
+
+
+def _stated(settings: Mapping[str, Any]) -> str:
+    return " and ".join(toml_line(key, value) for key, value in settings.items())
+
+
+def _explained(diagnosis: Diagnosis) -> list[str]:
+    best, *others = diagnosis.explanations
+    fix = best.fix + (f" Or set {_stated(best.settings)}, if that is what you intend." if best.settings else "")
+    lines = [
+        best.summary,
+        fix,
+        *(f"It also matches{other.summary.partition('matches torch')[2]}" for other in others[:3]),
+    ]
+    if diagnosis.subtle:
+        lines.append("The error is no larger than rounding could make it, but it follows this fault too closely.")
+    return [*lines, diagnosis.doubt] if diagnosis.doubt else lines
+
+
+def _unexplained(result: Result, subject: str) -> list[str]:
+    diagnosis = result.diagnosis
+    comparable = any(output.status == "fail" and not output.wrong_shape for output in result.outputs)
+    lines = [(f"No known cause reproduces {subject}. " if comparable else "") + diagnosis.pattern]
+    if diagnosis.hint:
+        lines.append(diagnosis.hint)
+    if diagnosis.passes_with:
+        lines.append(
+            f"It would pass with {_stated(diagnosis.passes_with)}, but so would a small bug, and nothing shows that "
+            "the error is rounding. State that only if your code does compute so."
+        )
+    if diagnosis.not_tried:
+        lines.append(f"Not tried, to bound the time: {diagnosis.not_tried}.")
     return lines
 
 
@@ -176,6 +217,8 @@ def details(result: Result, verbose: bool) -> list[str]:
             lines.append("   ".join(filter(None, cells)))
     if left:
         lines.append(f"and {left} more outputs; -v lists them")
+    if verbose and result.diagnosis.traces:
+        lines += trace_table(result.diagnosis.traces)
     lines += [f"note: {note}" for note in result.notes]
     if verbose and result.settings:
         lines.append(f"oracle: {result.oracle}, in float64")

@@ -20,6 +20,24 @@ def _varying(*options: str) -> Key:
     return Key(choice(*options), options)
 
 
+def _int8_blocks(*others: str) -> Parser:
+    """0 stands for no rounding."""
+    words = ("token", "tensor", *others)
+
+    def parse(value: Any) -> Any:
+        if (word := str(value).strip().lower()) in ("none", "false", *words):
+            return word if word in words else 0
+        try:
+            return COUNT(value)
+        except ValueError:
+            raise ValueError(
+                "a block size such as 32, or one of " + ", ".join(f'"{word}"' for word in ("none", *words))
+            ) from None
+
+    return parse
+
+
+BY_MATRIX = "gguf"  # each matrix of a GGUF has the blocks of its own type, or none
 HEAD_LAYOUTS = ("bhld", "blhd", "lbhd", "hld", "lhd", "ld", "ble", "le")
 _WINDOW_SIDE = Key(number(int, "a whole number, or -1 for no limit", -1), (-1, 0, 1, 2, 3, 5, 8, 16))
 _OFF_OR_ON, _ON_OR_OFF = Key(flag, (False, True)), Key(flag, (True, False))
@@ -61,6 +79,9 @@ class Settings(NamedTuple):
     mask_true: Annotated[str, Key(choice("ignore", "attend"))] = "ignore"
     precision: Annotated[str, Key(choice(*FORMATS))] = ""
     accumulator: Annotated[str, Key(choice("float32", "float16", "bfloat16"))] = "float32"
+    value_accumulator: Annotated[str, Key(choice("float32", "float16", "bfloat16"))] = "float32"
+    int8_inputs: Annotated[int | str, Key(_int8_blocks(BY_MATRIX))] = 0
+    int8_cache: Annotated[int | str, Key(_int8_blocks())] = 0
     # 0 stands for a few roundings.
     function_error: Annotated[float, Key(number(float, "a relative error from 0 to 0.1", 0, 0.1))] = 0.0
     partial_outputs: Annotated[bool, Key(flag)] = False

@@ -7,8 +7,9 @@ import re
 from .. import atomic
 from ..errors import CaseError
 from ..folders.find import Folder
-from ..models.build import read_folder
+from ..models.build import needs_transformers, read_folder
 from ..naming.names import UnknownArray, place, suggest
+from ..naming.traces import split_traces
 from ..numerics.host import named_failures
 from ..settings.stated import stated_value
 from ..settings.toml_file import FILE_NAME, toml_line
@@ -19,7 +20,7 @@ CONFIRM = """\
 # which need not be what you intended. Confirm each one: a bug that is written down here will pass."""
 # More often a bug than a convention, or a wider tolerance: the user must switch these on.
 _DOUBTFUL = {"scale", "scale_by_layer", "add_zero_attn", "position_offset", "sliding_window"}
-_DOUBTFUL |= {"precision", "accumulator", "function_error"}
+_DOUBTFUL |= {"precision", "accumulator", "function_error", "int8_inputs", "int8_cache"}
 _LEAVES = ("weight", "bias", "kernel", "gamma", "beta", "scale")
 _SHORT_LEAVES = {"w": "weight", "b": "bias"}  # as in qkvw and qkvb
 _ATTENTION_WORDS = {
@@ -45,6 +46,11 @@ def write_proposal(folder: Folder) -> str:
         raise CaseError(f"{path} exists, and is never overwritten. Move it away first, or run `parity check -v`.")
     with named_failures():
         arrays, stated = read_folder(folder)
+        arrays, _ = split_traces(arrays, stated_value(stated, "names", ()))
+        if "reference" in stated or needs_transformers(arrays, stated):
+            raise CaseError(
+                f"{folder.path} is run by its own module, so it has no settings to find. Run `parity check`."
+            )
         origins = tuple(stored.origin for stored in arrays)
         _, unknown = place(origins, stated_value(stated, "names", ()))
         given = {key: one.value for key, one in stated.items() if one.source == "--set"}

@@ -15,6 +15,7 @@ from ..models.tensors import Tensors
 from ..numerics.run import Patch
 from .backward_noise import BackwardNoise
 from .choices import Choices
+from .int8_noise import Int8Noise
 from .noise import ForwardNoise
 from .rounding import Rounding
 from .scale import ordinary_rms, token_rms, usual_channel_ratios
@@ -99,6 +100,7 @@ class Expectation:
         patches = [*self.changes, *self.choices.replaying()]
         noise = ForwardNoise(self._rounding, count if case.model.runs_together else None)
         patches += noise.patches() + (noise.weight_patches() if case.weights.keeps_types else [])
+        patches += Int8Noise(self._rounding, case.settings, case.weights).patches()
         if case.wants_gradients:
             tokens = dims.batch * max(dims.queries, dims.keys)
             patches += BackwardNoise(self._rounding, tokens, dims.head_dim).patches()

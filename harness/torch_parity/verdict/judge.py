@@ -35,6 +35,7 @@ VAGUE_PART_SHARE, LOST_ROW_SHARE = 0.2, 0.75
 FEWEST_ELEMENTS = 16  # of a head or a sample, for its share to be more than chance
 # Noise of this share of the gradients is no longer linear, and has a tail that 64 runs do not show.
 DERAILED_SHARE = 0.5
+RUNS_UP_TO_WORK, FEWEST_RUNS = ((10e6, 64), (50e6, 16)), 4  # the work of one run, and the most runs for it
 ALLCLOSE_RTOL, ALLCLOSE_ATOL = 1e-5, 1e-8  # torch.allclose's own
 
 
@@ -45,6 +46,11 @@ class Comparison(NamedTuple):
     error: Array | None = None  # user's minus exact: 0 in rows that are left out, inf where only one is finite
     z: Array | None = None  # the error in standard deviations of the noise
     runs: int = 0  # the noisy runs behind z
+
+
+def affordable_runs(case: Case) -> int:
+    """For a comparison that decides no verdict."""
+    return next((runs for work, runs in RUNS_UP_TO_WORK if case.work <= work), FEWEST_RUNS)
 
 
 def uses_allclose(case: Case) -> bool:
@@ -76,7 +82,9 @@ def rms_of_compared(output: Output, z: Array) -> float:
     return math.sqrt(np.square(z.reshape(-1)).sum() / max(count, 1))
 
 
-def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, aim: float = 1) -> list[Comparison]:
+def judge(
+    expectation: Expectation, values: Mapping[str, Array] | None = None, aim: float = 1, most_runs: int = STAGES[-1][0]
+) -> list[Comparison]:
     """One comparison for each output. `values` stand in for the user's. Runs go on while the score is above `aim`."""
     case = expectation.case
     settled: dict[str, Comparison] = {}
@@ -103,7 +111,7 @@ def judge(expectation: Expectation, values: Mapping[str, Array] | None = None, a
     for level in expectation.levels() if pending else ():
         for output, error in pending:
             one = _compare(output, error, level)
-            is_last = level.runs == STAGES[-1][0]
+            is_last = level.runs == most_runs
             if one.score <= PASS_AT[level.runs] * aim or is_last or _is_gross(expectation, one, level):
                 settled[output.name] = one
         if not (pending := [item for item in pending if item[0].name not in settled]):
@@ -221,7 +229,11 @@ def summarize(expectation: Expectation, comparison: Comparison) -> OutputResult:
         index = [int(i) for i in np.unravel_index(exported, output.shape)]
         got, expected = float(output.values[at]), float(expectation.exact[output.name][at])
         digits = next((n for n in range(6, 17) if f"{got:.{n - 1}g}" != f"{expected:.{n - 1}g}"), 17)
-        detail = f"worst at {index}: {got:.{digits}g}, expected {expected:.{digits}g}"
+        places = [int(i) + (output.first_row if axis == z.ndim - 2 else 0) for axis, i in enumerate(at)]
+        axes = ", ".join(
+            f"{word} {i}" for word, i in zip(output.axes, places, strict=False) if word and "axis-" not in word
+        )
+        detail = f"worst at {index}{f' ({axes})' if axes else ''}: {got:.{digits}g}, expected {expected:.{digits}g}"
     energy = np.square(error).sum()
     relative = math.sqrt(energy / np.square(_compared_sizes(expectation, output)).sum()) if energy else 0.0
     return OutputResult(output.name, status, score, float(np.abs(error).max()), relative, detail)

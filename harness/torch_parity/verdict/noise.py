@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.precision import round_to
+from ..formats.precision import FORMATS, round_to
 from ..numerics import steps
 from ..numerics.masks import HIDING_BIAS
 from ..numerics.run import Patch, Step
@@ -177,7 +177,9 @@ class ForwardNoise:
         )[..., 0]
 
     def _mix(self, step: Step, probabilities: Tensor, v: Tensor) -> Tensor:
-        return self._rounding.rounded(step(probabilities, v), self._value_sum_error(), self._float16_sum_error())
+        return self._rounding.rounded(
+            step(probabilities, v), self._value_sum_error(), self._float16_sum_error(), self._narrow_value_sum_error()
+        )
 
     def _value_sum_error(self) -> Error:
         return self._error_of_sums_over_keys
@@ -186,6 +188,13 @@ class ForwardNoise:
         if self._rounding.precision != "float16":
             return 0.0
         error: Error = FLOAT16_SUM_SHARE * self._rounding.roundoff * self._visible_keys**0.5
+        return error
+
+    def _narrow_value_sum_error(self) -> Error:
+        """Only if it is stated, as it is for llama.cpp."""
+        if self._rounding.value_accumulator == "float32":
+            return 0.0
+        error: Error = FORMATS[self._rounding.value_accumulator].roundoff * self._visible_keys**0.5
         return error
 
     # Norms

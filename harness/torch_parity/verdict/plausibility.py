@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..formats.precision import FORMATS
+from ..numerics.int8 import LARGEST
 from ..settings.keys import Settings
 from .expectation import Expectation
 from .judge import Comparison, uses_allclose
@@ -17,7 +18,9 @@ MOST_SHARE = 0.5
 def _unit(settings: Settings) -> float:
     """The largest relative error that the case states for one step."""
     accumulator = settings.accumulator if settings.accumulator != "float32" else settings.precision
-    return max(FORMATS[settings.precision].roundoff, FORMATS[accumulator].roundoff, settings.function_error)
+    types = [settings.precision, accumulator, *({settings.value_accumulator} - {"float32"})]
+    int8 = 1 / LARGEST if settings.int8_inputs or settings.int8_cache else 0
+    return max(*(FORMATS[name].roundoff for name in types), settings.function_error, int8)
 
 
 def implausible_noise(expectation: Expectation, comparisons: list[Comparison]) -> tuple[str, str] | None:

@@ -37,6 +37,7 @@ class Rounding:
         self.register_type = "float64" if self.precision == "float64" else "float32"
         self.register_roundoff = FORMATS[self.register_type].roundoff
         self.accumulator = self.register_type if settings.accumulator == "float32" else settings.accumulator
+        self.value_accumulator = settings.value_accumulator
         self.function_error = max(settings.function_error, FUNCTION_ROUNDINGS * self.register_roundoff)
         self.drifts = DriftLog()
         self._generator = torch.Generator("cpu").manual_seed(SEED)

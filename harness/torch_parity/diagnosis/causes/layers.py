@@ -36,11 +36,15 @@ def _activations(case: Case) -> Iterator[Variant]:
     stated = case.settings.activation
     for name, words in _ACTIVATIONS.items():
         if name != stated:
-            yield setting(f"the activation is {words}, not {_ACTIVATIONS[stated]}", activation=name)
+            variant = setting(f"the activation is {words}, not {_ACTIVATIONS[stated]}", activation=name)
+            yield variant.fixed_by(f"Use {_ACTIVATIONS[stated]} in your code")
 
 
 def _eps(case: Case, eps: float) -> Variant:
-    return setting(f"the norms' eps is {eps:.4g}, not {case.settings.layer_norm_eps:g}", layer_norm_eps=eps)
+    stated = case.settings.layer_norm_eps
+    return setting(f"the norms' eps is {eps:.4g}, not {stated:g}", layer_norm_eps=eps).fixed_by(
+        f"Use an eps of {stated:g} in your code"
+    )
 
 
 def _usual_eps(case: Case) -> Iterator[Variant]:

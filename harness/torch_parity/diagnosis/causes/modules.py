@@ -31,6 +31,12 @@ def _in_part(case: Case, names: Iterable[str]) -> list[str]:
     return [name for name in names if not inside or f"{name}.".startswith(inside)]
 
 
+def _paths(case: Case, step: Step) -> list[str]:
+    """The modules in which it runs. All layers share the rotary frequencies."""
+    paths = _survey(case).paths.get(step, [])
+    return paths if step is steps.frequency_table else _in_part(case, paths)
+
+
 def _by_role(names: Iterable[str]) -> dict[str, list[str]]:
     """Those that differ only in their layer, under a name such as "layers.*.mlp"."""
     roles: dict[str, list[str]] = {}
@@ -45,11 +51,11 @@ def _module(path: str) -> str:
 
 def _everywhere(case: Case, step: Step, variant: Variant) -> Variant:
     """With the narrower places where it could be."""
-    paths = _in_part(case, _survey(case).paths.get(step, ()))
+    paths = _paths(case, step)
 
     def only(words: str, group: list[str]) -> Variant:
         patches = tuple(patch._replace(sites=(site_of(path),)) for path in group for patch in variant.patches)
-        return Variant(f"{variant.what}, in {_module(words)} only", patches, audited_as=None)
+        return Variant(f"{variant.what}, in {_module(words)} only", patches, audited_as=None, fix=variant.fix)
 
     if len(paths) == 1:
         return replace(variant, what=f"{variant.what}, in {paths[0]}" if paths[0] else variant.what, settings={})
@@ -85,7 +91,7 @@ def _adapted(cause: Cause, step: Step, variants: Variants | None = None, fits: A
         cause,
         variants=lambda case: [_everywhere(case, step, one) for one in (variants or cause.variants)(case)],
         fits=own_fits,
-        applies=lambda case: bool(_in_part(case, _survey(case).paths.get(step, ()))) and condition(case),
+        applies=lambda case: bool(_paths(case, step)) and condition(case),
         changes_shapes=True,
         shares_places=True,
         often_local=step is steps.activate,
@@ -147,6 +153,35 @@ def _transposed(case: Case) -> Iterator[Variant]:
     yield from (one.audited(None) for one in _for_each("{} is stored in the other memory order", others, reordered))
 
 
+def _gated(case: Case) -> dict[str, list[str]]:
+    """For each gated MLP: its two matrices that widen, or the one that holds both."""
+    found = {}
+    for path in _paths(case, steps.activate):
+        owner = path.rpartition(".")[0]
+        names = [name for name in _survey(case).matrices if name.startswith(f"{owner}.")]
+        shapes = [case.weights.shape(name) for name in names]
+        if len(names) == 3 and shapes[0] == shapes[1]:
+            found[owner] = names[:2]
+        elif len(names) == 2 and len(shapes[0]) > 1 and shapes[0][-2] == 2 * shapes[1][-1]:
+            found[owner] = names[:1]
+    return found
+
+
+def _gates_swapped(case: Case) -> Iterator[Variant]:
+    gated = _gated(case)
+
+    def swapped(owners: list[str]) -> tuple[Patch, ...]:
+        others = {name: other for owner in owners for name, other in zip(gated[owner], gated[owner][::-1], strict=True)}
+
+        def wrap(step: Step, lookup: Step, name: str) -> Any:
+            weight = step(lookup, others.get(name, name))
+            return weight.roll(weight.shape[-2] // 2, -2) if others.get(name) == name else weight
+
+        return (Patch(steps.parameter, wrap),)
+
+    return _for_each("the gate and the up projection of {} are exchanged", list(gated), swapped)
+
+
 def _norm_modules(case: Case) -> list[str]:
     survey = _survey(case)
     paths = [path for path in survey.paths.get(steps.normalize, ()) if path in survey.shape_keepers]
@@ -169,14 +204,15 @@ def _norms_dropped(case: Case) -> Iterator[Variant]:
 
 
 def _norm_parameters_dropped(case: Case) -> Iterator[Variant]:
-    paths = _in_part(case, _survey(case).paths.get(steps.normalize, ()))
+    paths = _paths(case, steps.normalize)
     for leaf, neutral in ("weight", torch.ones_like), ("bias", torch.zeros_like):
         names = [name for path in paths if (name := f"{path}.{leaf}".lstrip(".")) in case.weights]
         yield from _for_each("{} is ignored", names, _changing(neutral))
 
 
 def _scaled(words: str, factor: float) -> Variant:
-    return wrapping(words, steps.score, lambda step, q, k, scale: step(q, k, scale * factor))
+    variant = wrapping(words, steps.score, lambda step, q, k, scale: step(q, k, scale * factor))
+    return variant.fixed_by(f"Multiply your scores by {1 / factor:.4g}")
 
 
 def _scales(case: Case) -> Iterator[Variant]:
@@ -202,9 +238,8 @@ def _base(case: Case, base: float) -> Variant:
 
 
 def _bases(case: Case) -> Iterator[Variant]:
-    for base in positions.USUAL_BASES:
-        if not math.isclose(base, case.settings.rope_base, rel_tol=1e-4):
-            yield _base(case, base).audited("the rotary base is another")
+    for base in positions.other_bases(case):
+        yield _base(case, base).audited("the rotary base is another")
 
 
 def _pairings(case: Case) -> Iterator[Variant]:
@@ -243,6 +278,7 @@ CAUSES = [
     _adapted(_BY_ID["rope-pairing"], steps.rotated, _pairings),
     *(_adapted(_BY_ID[name], steps.mask_bias) for name in _MASK_CAUSES),
     _with_variants(_BY_ID["norm-dropped"], _norms_dropped, _norm_modules),
+    _with_variants(_BY_ID["gate-swapped"], _gates_swapped, lambda case: list(_gated(case))),
     _with_variants(_BY_ID["bias-dropped"], _biases_dropped, _biases),
     _with_variants(_BY_ID["weight-transposed"], _transposed, _matrices),
     _adapted(_BY_ID["norm-eps-outside-sqrt"], equations.normalized),
@@ -251,7 +287,7 @@ CAUSES = [
     _with_variants(
         _BY_ID["norm-affine-dropped"],
         _norm_parameters_dropped,
-        lambda case: _in_part(case, _survey(case).paths.get(steps.normalize, ())),
+        lambda case: _paths(case, steps.normalize),
     ),
     _adapted(_BY_ID["softmax-plus-one"], steps.softmax),
     _adapted(_BY_ID["softmax-unstable"], steps.softmax),

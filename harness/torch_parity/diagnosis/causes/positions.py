@@ -1,5 +1,6 @@
 """Faults in learned and rotary positions."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -30,13 +31,23 @@ def _pairing(case: Case) -> Iterator[Variant]:
 
 
 def _base(case: Case, base: float) -> Variant:
-    return setting(f"the rotary base is {base:.7g}, not {case.settings.rope_base:.7g}", rope_base=base)
+    stated = f"{case.settings.rope_base:.7g}"
+    variant = setting(f"the rotary base is {base:.7g}, not {stated}", rope_base=base)
+    return variant.fixed_by(f"Compute the frequencies from a base of {stated}")
+
+
+def other_bases(case: Case) -> list[float]:
+    stated = case.settings.rope_base
+    return [
+        base
+        for base in dict.fromkeys([*USUAL_BASES, stated / 2, stated * 2])
+        if not math.isclose(base, stated, rel_tol=1e-4)
+    ]
 
 
 def _bases(case: Case) -> Iterator[Variant]:
-    for base in USUAL_BASES:
-        if base != case.settings.rope_base:
-            yield _base(case, base).audited("the rotary base is another")
+    for base in other_bases(case):
+        yield _base(case, base).audited("the rotary base is another")
     if case.settings.rope_scaling != "none":
         yield setting("the rotary frequencies are not scaled", rope_scaling="none")
 

@@ -28,6 +28,7 @@ def forward(case: Case, run: Run, inputs: dict[str, Tensor], wanted: set[str], *
         y = _with_merged_heads(run, q, k, v, context)
     else:
         y = run(attend, run, q, k, v, context)
+    y = run.named("weighted values", lambda: y)
     kept = {"attentions.0": context.keep, "lse": context.keep_lse}
     return {"y": y} | {key: tensors[0] for key, tensors in kept.items() if tensors}
 
@@ -51,8 +52,7 @@ def _by_torch(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
     k, v = steps.share_heads(k, heads), steps.share_heads(v, heads)
     # With another head size for the values, torch builds the whole matrix of scores.
     is_fused = v.shape[-1] == q.shape[-1]
-    is_plain = not (mask.arrays or mask.has_window or mask.sequences or (mask.align_end and mask.corners_differ))
-    if is_fused and is_plain and scale > 0:  # torch's causal kernel gives NaN for any other scale
+    if is_fused and mask.is_plain and scale > 0:  # torch's causal kernel gives NaN for any other scale
         return functional.scaled_dot_product_attention(q, k, v, is_causal=mask.causal, scale=scale)
     rows = []
     for start, stop in blocks(queries, (mask.planes if is_fused else batch * heads) * mask.keys):

@@ -53,7 +53,8 @@ def pretrained_program(config: Config, arrays: list[Stored], stated: Stated) -> 
     wanted = [key.removeprefix(GRADIENT) for key in left]
     wants_maps = any("attentions." in key and key[-1].isdecimal() for key in wanted)
     deferring = Deferring()
-    checkpoint = {key: deferring.placeholder(stored) for key, stored in left.items() if not key.startswith(GRADIENT)}
+    with torch.inference_mode(False):  # the host's, in which no parameter could be made of them
+        checkpoint = {key: deferring.placeholder(one) for key, one in left.items() if not key.startswith(GRADIENT)}
     with deferring:
         model, report = _load(transformers, kind, config, checkpoint, wants_maps=wants_maps)
     _check_report(name, config, report, left)

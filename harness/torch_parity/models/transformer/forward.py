@@ -18,7 +18,7 @@ LOGITS_PER_CHUNK = 4096  # so that the table is never whole in float64
 def forward(
     case: Case, run: Run, backend: ModuleType, inputs: dict[str, Tensor], wanted: set[str], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """`backend` has the functions `attention`, `layer` and `norm`."""
+    """`backend` has the functions `attention`, `layer` and `norm_at`."""
     values: dict[str, Tensor] = {}
     positions = None if case.positions is None else torch.from_numpy(case.positions)
     x, *others = inputs.values()
@@ -34,7 +34,7 @@ def forward(
             cross = None if memory is None else (memory, Context(case.masks["cross_attn"], None, number))
             x = backend.layer(run.at(prefix), x, own, cross)
             if stack.norm and prefix == stack.layers[-1].prefix:  # as in transformers, the last state is normed
-                x = run.at(stack.norm)(backend.norm, run.at(stack.norm), x)
+                x = backend.norm_at(run.at(stack.norm), x)
             if own.keep:
                 values[f"attentions.{place}"] = own.keep[0]
             if f"hidden_states.{place + 1}" in wanted:
@@ -47,18 +47,23 @@ def forward(
         return values | {"attentions.0": own.keep[0]} if own.keep else values
 
     if "input_ids" in inputs:
-        x = run(steps.load, run(steps.embed, run.required("embed.weight"), x, dtype))
+        x = _rows(run, "embed", x, dtype)
     if case.adds_positions and positions is not None:
-        learned = run(steps.embed, run.required("positions.weight"), run(steps.locate, positions), dtype)
-        x = run(steps.residual, x, run(steps.load, learned))
+        learned = _rows(run, "positions", run(steps.locate, positions), dtype)
+        placed = run(steps.residual, x, learned)
+        x = run.named("embeddings with positions", lambda: placed)
     values["hidden_states.0"] = x
     memory = others[0] if others else None
     if case.encoder.layers:
         memory = through(case.encoder, others[0], case.masks["encoder"], None)
     values["y"] = through(case.stack, x, case.masks["self_attn"], memory)
     if "logits" in wanted:
-        values["logits"] = _logits(run, values["y"])
+        values["logits"] = run.named("lm_head", lambda: _logits(run, values["y"]))
     return values
+
+
+def _rows(run: Run, table: str, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    return run.named(table, lambda: run(steps.load, run(steps.embed, run.required(f"{table}.weight"), ids, dtype)))
 
 
 def _logits(run: Run, y: Tensor) -> Tensor:

@@ -101,6 +101,13 @@ class Transformer(Kind):
             return None
         return first_tokens(case, min(first_wrong_query + count, case.dims.queries))
 
+    def sketch(self, case: Case, count: int) -> Case | None:
+        return (
+            None
+            if "q" in case.inputs or any(output.first_row for output in case.outputs)
+            else first_tokens(case, count)
+        )
+
     def attention_maps(self, case: Case) -> dict[str, Output]:
         titles = {0: "Attention"}
         if case.weights.layers > 1:
@@ -108,6 +115,11 @@ class Transformer(Kind):
         elif self.has_layers:
             titles = {layer.place: "Self-attention" for layer in case.stack.layers}
         return {title: case.attention_map(place) for place, title in titles.items()}
+
+    def map_name(self, case: Case, output: Output) -> str:
+        if self.stacked:
+            return "" if self.has_encoder else output.name
+        return "" if self.has_memory else "attn_weights"
 
     def readings(self, stated: Stated) -> Iterator[list[Guess]]:
         choices = [[{}, *({key: one} for one in values if key not in stated)] for key, values in _READINGS.items()]

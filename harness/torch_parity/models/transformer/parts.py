@@ -66,7 +66,7 @@ def _usable(case: Case, output: Output) -> Array | None:
 
 
 def first_tokens(case: Case, count: int) -> Case:
-    """Only for a causal model that attends to itself, in which later tokens cannot change earlier ones."""
+    """Of a model that attends to itself. Unless it is causal, their outputs are not those of the whole."""
     main = next(iter(case.inputs))
     masks = {**case.masks, "self_attn": case.masks["self_attn"].corner(count, count)}
     if "cross_attn" in masks:

@@ -153,5 +153,5 @@ def layer(run: Run, x: Tensor, own: Context, memory: tuple[Tensor, Context] | No
     return y
 
 
-def norm(run: Run, x: Tensor) -> Tensor:
+def norm_at(run: Run, x: Tensor) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], run.weight("weight"), run.weight("bias"), run.settings.layer_norm_eps)

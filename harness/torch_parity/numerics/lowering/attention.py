@@ -8,15 +8,12 @@ from torch import Tensor
 
 from ...formats.precision import Array
 from .. import steps
-from ..attention import Context, attend, weigh
+from ..attention import Context, attend, needs_inner_steps
 from ..masks import HIDING_BIAS, Mask, blinding_bias
 from .call import Call
 from .marks import DATA, Mark, Role, mark_of, marked
 from .survey import PER_ELEMENT, PER_PRODUCT
 
-# Unless a patch or a tap needs one of these, torch's own operator does the same in far less time.
-_INNER_STEPS = (attend, weigh, steps.share_heads, steps.score, steps.mask_bias, steps.add_mask, steps.softmax)
-_INNER_STEPS += (steps.mix, steps.rotated)  # type: ignore[assignment]
 PASSES_OVER_SCORES = 2
 
 
@@ -32,7 +29,7 @@ def fused(call: Call) -> Tensor | None:
         call.count_products(math.prod(q.shape[:-1]) * k.shape[-2] * per_score)
         for step in steps.softmax, steps.mask_bias, attend:
             call.note(step)
-    if not call.is_patched(*_INNER_STEPS) and not call.run.is_watched:
+    if not needs_inner_steps(call.run) and not call.is_patched(attend, steps.share_heads, steps.rotated):
         return marked(call.native(), DATA)
     shape = (*q.shape[:-1], v.shape[-1])
     learned = given if given is not None and given.requires_grad else None

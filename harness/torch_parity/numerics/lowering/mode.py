@@ -100,7 +100,7 @@ class Lowering(TorchFunctionMode):
         has_data = operator.sort is not Sort.FACTORY and any(mark_of(x).is_data for x in tensors_in(operands))
         if not (has_data or as_stored or operator.name in rules.ALWAYS_ROUND):
             result = compute_constant(call)
-        elif operator.sort in (Sort.EXACT, Sort.CAST):
+        elif self.run.tap is None or operator.sort is Sort.CAST:
             result = rules.lower(call)
         else:
             result = self._named(call)
@@ -111,12 +111,19 @@ class Lowering(TorchFunctionMode):
         return with_tensors(result, self._finished)
 
     def _named(self, call: Call) -> Any:
-        """A float result is a value that a trace can be matched with."""
-        result = rules.lower(call)
-        if self.run.tap is None or not isinstance(result, Tensor) or not result.is_floating_point():
-            return result
+        """A float result is a value that a trace can be matched with, unless it is only another view of one."""
         name = f"{call.path} ({call.operator.name})".lstrip()
-        return marked(self.run.named(name, lambda: result), mark_of(result))
+        if call.operator.name == "linear":  # the tap may spare the work
+            return marked(self.run.named(name, lambda: rules.lower(call)), DATA)
+        first = next(tensors_in((call.args, call.kwargs)))
+
+        def named(y: Tensor) -> Tensor:
+            is_view = call.operator.sort is Sort.EXACT and (y.numel() == first.numel() or mark_of(y).weight)
+            if is_view or not y.is_floating_point() or not mark_of(y).is_data:
+                return y
+            return marked(self.run.named(name, lambda: y), mark_of(y))
+
+        return with_tensors(rules.lower(call), named)
 
     def _finished(self, result: Tensor) -> Tensor:
         """A cast to 16 bits is a part of the model, so its rounding stays; its type does not."""
