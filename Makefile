@@ -18,7 +18,7 @@ lint: .venv/development
 	$(BIN)/mypy
 
 cpp: .venv/package
-	cmake -S examples/cpp -B build/cpp -DPARITY=$(BIN)/parity
+	cmake -S examples/cpp -B build/cpp -DPARITY=$(BIN)/parity -Dtorch_parity_DIR=$(CURDIR)/harness/torch_parity/cmake
 	cmake --build build/cpp --parallel 2
 
 fixtures: cpp

@@ -21,6 +21,12 @@ def fault(anchor: str, text: str, cause: str, *vary: str, also: tuple[Edit, ...]
     return Fault((Edit(anchor, text), *also), "attention", cause=cause, vary=vary)
 
 
+def tile_fault(tile: int) -> Fault:
+    """As in a kernel with larger tiles: the sum of values is rescaled within one, but not from one to the next."""
+    wrong = fault("value *= rescale", f"(value *= first % {tile} ? rescale : 1)", "")
+    return wrong._replace(smallest=(("key_len", tile + 1),))
+
+
 FAULTS = {
     "cap-dropped": fault(CAP, "result", "softcap", "softcap"),
     "cap-after-mask": fault(
@@ -51,7 +57,16 @@ FAULTS = {
     "last-key-lost": fault(RETURN, "if (key > 0 && key + 1 == int(cache.keys.size())) return -infinity;", ""),
 }
 
+# These need a particular shape.
+SHAPE_FAULTS = {
+    **{f"no-rescale-between-tiles-of-{tile}": tile_fault(tile) for tile in (16, 128, 256)},
+    "last-key-lost-past-512": fault(
+        RETURN, "if (key >= 512 && key + 1 == int(cache.keys.size())) return -infinity;", ""
+    )._replace(options=(("precision", "bfloat16"),)),
+    "queries-equal-heads": fault("head / (heads / kv_heads)", "(queries == heads ? 0 : head / (heads / kv_heads))", ""),
+}
+
 
 def build(folder: Path) -> Path:
-    edits = {name: one.edits for name, one in FAULTS.items()}
+    edits = {name: one.edits for name, one in (FAULTS | SHAPE_FAULTS).items()}
     return variants.build_copy(folder, ["tiled_attention.h", "tiled_subject.cpp"], edits)

@@ -53,13 +53,12 @@ class Engine:
             _run(self.prefix / "bin/llama-quantize", paths["F16"], paths[kind], kind)
         return {kind: paths[kind] for kind in types}
 
-    def checks(self, running, stated, ids, *flags, diagnose=False):
+    def checks(self, running, stated, ids, *flags, ignoring=([], ["hidden_states.*"])):
         """With hidden states and without. llama.cpp runs one file, and the case names the other."""
         with tempfile.TemporaryDirectory() as folder:
             _run(self.program, running, folder, *flags, *ids)
             return [
-                torch_parity.check(folder, include=[stated], ignore=ignored, diagnose=diagnose)
-                for ignored in ([], ["hidden_states.*"])
+                torch_parity.check(folder, include=[stated], ignore=ignored, diagnose=False) for ignored in ignoring
             ]
 
 
@@ -72,7 +71,7 @@ def prompt(number, length):
     """Prose, Python or C++, from some way into a text."""
     texts = [TEXT, *((ROOT / name).read_text() for name in ("docs/verdict.md", "benchmarks/plain_torch.py"))]
     texts += [(ROOT / "examples/cpp/transformer.h").read_text()]
-    ids = transformers.AutoTokenizer.from_pretrained(SMOL)(texts[number % 4] * 5).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL)((texts[number % 4] * 5)[:6000]).input_ids
     return ids[11 * number :][:length]
 
 
@@ -107,7 +106,7 @@ def correct(engine, pool):
 
 
 def faults(engine, pool):
-    print("| Fault | Type | With hidden states | Logits alone |\n|---|---|---|---|")
+    print("| Fault | Type | Status, and the highest score of a layer |\n|---|---|---|")
     right = engine.files("right")
     planted = {
         "rotary base halved": {"metadata": {"rope.freq_base": 5e4}},
@@ -118,7 +117,7 @@ def faults(engine, pool):
     for title, options in planted.items():
         files = engine.files("wrong", **options)
         jobs = {
-            kind: pool.submit(engine.checks, path, right[kind], prompt(0, 128), "--no-blas")
+            kind: pool.submit(engine.checks, path, right[kind], prompt(0, 128), "--no-blas", ignoring=[["logits"]])
             for kind, path in files.items()
         }
         for kind, job in jobs.items():

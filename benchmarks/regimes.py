@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from torch_parity.formats.precision import round_to
-from torch_parity.sweeps.drawing import draws
+from torch_parity.sweeps.drawing import plain_draws
 from torch_parity.sweeps.example import Example, make_arrays
 from torch_parity.sweeps.kind_space import make_space
 
@@ -51,7 +51,7 @@ def with_values(settings, seed):
 def examples(count, seed, **fixed):
     """Without the first, which is always the smallest shape."""
     space = make_space({"gradients": False} | fixed, [key for key in FEATURES if key not in fixed], "the benchmark")
-    for choice, values_seed in itertools.islice(draws(space, seed), 1, count + 1):
+    for choice, values_seed in itertools.islice(plain_draws(space, seed), 1, count + 1):
         yield with_values(space.settings(choice), values_seed)
 
 

@@ -1,9 +1,12 @@
 """How well sweeps pass correct code, find planted faults, and shrink them: python benchmarks/sweeps.py [PART...]"""
 
 import itertools
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,12 +17,13 @@ import kernel_variants
 import plain_torch
 import regimes
 import variants
-from torch_parity.sweeps.drawing import draws
+from torch_parity.sweeps.drawing import draws, plain_draws
 from torch_parity.sweeps.kind_space import make_space
+from torch_parity.sweeps.runner import running
 from torch_parity.sweeps.subjects import make_subject
 from torch_parity.sweeps.sweep import run_sweep
 
-SEEDS = 20
+SEEDS = int(os.environ.get("SEEDS", "20"))
 KINDS = ("mha", "encoder_layer", "decoder_layer", "encoder", "decoder")
 MINIMUM = {"batch": 0, "query_len": 1, "key_len": 1, "num_heads": 1, "head_dim": 1, "dim_feedforward": 1}
 
@@ -85,6 +89,61 @@ def kernels(pool, program):
         print(f"| {name} | {' '.join(fault.vary)} | {finds(results, fault)} |", flush=True)
 
 
+def neighbours(command, result, options):
+    """For each neighbour that the sweep says passes: whether it fails on other values."""
+    failure, failed = result.failure, []
+    for number, (key, value) in enumerate(failure.passes_with.items()):
+        shape = {name: size for name, size in failure.shape.items() if name != "values"} | {key: value}
+        if options["kind"] == "encoder_layer":
+            del shape["key_len"]
+        space = make_space({"gradients": False, **options, **shape}, (), "the benchmark")
+        with running(make_subject(command, 60, False), space, 1) as runner:
+            fresh = itertools.islice(plain_draws(space, 10**6 + 10 * result.seed + number), 1, 6)
+            failed += [runner.one(draw).failed for draw in fresh]
+    return failed
+
+
+def boundaries(pool, program):
+    tiled = kernel_variants.build(program.parent / "tiled")
+    every = {name: (tiled, fault) for name, fault in kernel_variants.SHAPE_FAULTS.items()}
+    every |= {name: (program, variants.FAULTS[name]) for name in ("vector-tail", "tile-edge", "unstable-softmax")}
+    print(
+        "| Fault | Found | Within 2 keys of its boundary | Sizes named as equal | Neighbours' fresh draws that fail |"
+    )
+    print("|---" * 5 + "|")
+    for name, (built, fault) in every.items():
+        command, options = variants.command(built, name), {"kind": fault.kind, **dict(fault.options)}
+        found = [result for result in sweeps(pool, command, SEEDS, **options) if result.failure]
+        boundary = dict(fault.smallest).get("key_len")
+        near = sum(abs(one.failure.shape["key_len"] - boundary) <= 2 for one in found) if boundary else ""
+        equal = sum(bool(one.failure.equal_sizes) for one in found)
+        failed = [
+            f
+            for fresh in pool.map(neighbours, itertools.repeat(command), found, itertools.repeat(options))
+            for f in fresh
+        ]
+        print(f"| {name} | {len(found)} | {near} | {equal} | {sum(failed)} of {len(failed)} |", flush=True)
+
+
+def timing(pool, program):
+    slow = ["sh", "-c", 'sleep 1.5; exec "$@"', "sh"]
+    runs = {
+        "plain, passing": ["--", program],
+        "1.5 s to start, persistent, passing": ["--persistent", "--", *slow, program],
+        "the same, failing at a tile's edge": ["--persistent", "--", *slow, *variants.command(program, "tile-edge")],
+    }
+    print("| Sweep of the C++ attention, by the command | Median seconds | Most |\n|---|---|---|")
+    for title, words in runs.items():
+        seconds = []
+        for seed in range(5):
+            start = time.perf_counter()
+            command = [sys.executable, "-m", "torch_parity", "sweep", f"--seed={seed}", *words]
+            done = subprocess.run(command, capture_output=True, cwd=program.parent, check=False)
+            assert done.returncode == ("failing" in title), done
+            seconds.append(time.perf_counter() - start)
+        print(f"| {title} | {statistics.median(seconds):.1f} | {max(seconds):.1f} |", flush=True)
+
+
 def shapes(pool, program):
     features = {
         "unbatched": lambda s: s["batch"] == 0,
@@ -95,6 +154,8 @@ def shapes(pool, program):
         "an odd head size": lambda s: s["head_dim"] % 2,
         "S within 1 of 8, 16, 32 or 64": lambda s: any(abs(s["key_len"] - edge) <= 1 for edge in (8, 16, 32, 64)),
         "S over 64": lambda s: s["key_len"] > 64,
+        "L or S over 128": lambda s: max(s["query_len"], s["key_len"]) > 128,
+        "L equals H, above 1": lambda s: s["query_len"] == s["num_heads"] > 1,
         "more than 8 heads": lambda s: s["num_heads"] > 8,
         "small values": lambda s: s["values"] == "small",
         "overflowing scores": lambda s: s["values"] == "large",
@@ -108,7 +169,7 @@ def shapes(pool, program):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (shapes, correct, faults, kernels)}
+    parts = {part.__name__: part for part in (shapes, correct, faults, kernels, boundaries, timing)}
     with (
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(2, initializer=torch.set_num_threads, initargs=[1]) as workers,

@@ -17,6 +17,12 @@ class Finished(NamedTuple):
         return json.loads(self.out, parse_constant=pytest.fail)
 
 
+@pytest.fixture(autouse=True)
+def _outside_github(monkeypatch):
+    """Or the failures that the tests bring about would be annotated in the project's own CI."""
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
+
+
 @pytest.fixture
 def parity(capsys, tmp_path, monkeypatch):
     """Runs the command in this process, in an empty folder."""

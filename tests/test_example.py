@@ -1,3 +1,6 @@
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -5,20 +8,78 @@ import numpy as np
 import pytest
 
 from helpers import ROOT, run
+from test_docs import snippets
 from torch_parity.folders.find import find_cases
 from torch_parity.models.build import read_folder
+
+PARITY = Path(sys.executable).with_name("parity")
+PACKAGE = ROOT / "harness" / "torch_parity"
+
+
+def configure(source, folder, *options):
+    run("cmake", "-S", source, "-B", folder, f"-Dtorch_parity_DIR={PACKAGE / 'cmake'}", *options)
 
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cpp")
-    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", folder, f"-DPARITY={Path(sys.executable).with_name('parity')}")
+    configure(ROOT / "examples" / "cpp", folder, f"-DPARITY={PARITY}")
     run("cmake", "--build", folder, "--parallel", 2)
     return folder
 
 
+def ctest(folder, *options, **environment):
+    command = [shutil.which("ctest"), "--output-on-failure", *options]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, check=False
+    ).stdout
+
+
 def test_ctest_exports_checks_and_sweeps(build):
-    assert "0 tests failed out of 6" in run("ctest", "--output-on-failure", cwd=build)
+    out = ctest(build)
+    assert "0 tests failed out of 17" in out
+    assert "export_fixtures/mha/" in out
+
+
+def test_generated_cases_pass_with_no_python_on_the_path(build, tmp_path):
+    run(PARITY, "generate", "--kind=decoder_layer", "--examples=5", "--out", tmp_path / "generated")
+    try:
+        configure(ROOT / "examples" / "cpp", build, f"-DGENERATED={tmp_path / 'generated'}")
+        assert "0 tests failed out of 5" in ctest(build, PATH="")
+        shutil.rmtree(tmp_path / "generated")
+        assert "1 tests failed out of 1" in ctest(build, PATH="")
+    finally:
+        configure(ROOT / "examples" / "cpp", build, "-DGENERATED=")
+
+
+EXPORT = """
+#include <parity.h>
+int main(int, char** argv) {
+  const std::string mode = std::getenv("MODE");
+  for (const std::string name : {"first", "a second"}) {
+    if (mode == "nothing") return 0;
+    auto c = parity::Case::fresh(std::string(argv[1]) + "/" + name);
+    c.set("reference", "torch.nn.ReLU");
+    c.write("x", std::vector{-1.f, 2.f}, {2});
+    c.write("y", std::vector{name == mode ? -1.f : 0.f, 2.f}, {2});
+  }
+  return mode == "crash";
+}"""
+
+
+def test_the_documented_cmake_lines_give_one_test_for_each_case(tmp_path):
+    (source := tmp_path / "my project").mkdir()
+    lines = snippets("docs/native.md", "cmake")[0]
+    (source / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.18)\nproject(mine CXX)\n{lines}")
+    (source / "export_cases.cpp").write_text(EXPORT)
+    configure(source, build := source / "build", f"-DPARITY={PARITY}")
+    run("cmake", "--build", build)
+    assert "0 tests failed out of 3" in ctest(build, MODE="right")
+    out = ctest(build, "-R", "second", MODE="a second")
+    assert "1 tests failed out of 2" in out
+    assert "worst at [0]" in out
+    for mode in "nothing", "crash":
+        assert "1 tests failed out of 1" in ctest(build, MODE=mode)
 
 
 def test_the_committed_fixtures_are_what_the_example_exports(build, tmp_path):

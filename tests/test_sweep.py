@@ -129,7 +129,9 @@ def test_ctrl_c_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     options = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(scratch)}, "stderr": subprocess.PIPE}
     default = "import os, signal, sys; signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
-    with subprocess.Popen([sys.executable, "-c", default, *PARITY, "sweep", "--", *HANG], **options) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", default, *PARITY, "sweep", "--seed=1", "--", *HANG], **options
+    ) as process:
         wait_until((tmp_path / "pid").exists)
         process.send_signal(signal.SIGINT)
         assert (process.communicate()[1], process.returncode) == (b"parity: interrupted\n", 130)

@@ -1,31 +1,27 @@
 cmake_minimum_required(VERSION 3.18)
 project(parity_example LANGUAGES CXX)
 
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-# `parity` is taken from PATH, or from -DPARITY=/path/to/parity.
-find_program(PARITY parity REQUIRED)
-execute_process(COMMAND ${PARITY} --include-dir OUTPUT_VARIABLE PARITY_INCLUDE_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+# It is found if torch-parity's environment is on PATH. Otherwise, pass -Dtorch_parity_DIR=$(parity --cmake-dir).
+find_package(torch_parity REQUIRED)
 
 foreach(program export_fixtures attention_adapter subject tiled_subject)
   add_executable(${program} ${program}.cpp)
-  target_include_directories(${program} PRIVATE ${PARITY_INCLUDE_DIR})
+  target_link_libraries(${program} PRIVATE torch_parity::header)
 endforeach()
 
 enable_testing()
-set(CASES ${CMAKE_CURRENT_BINARY_DIR}/fixtures)
 
-# Cleaning first means that a check never judges what an earlier build exported.
-add_test(NAME clean COMMAND ${CMAKE_COMMAND} -E rm -rf ${CASES})
-add_test(NAME export COMMAND export_fixtures ${CASES})
-add_test(NAME check COMMAND ${PARITY} check ${CASES})
-set_tests_properties(clean PROPERTIES FIXTURES_SETUP cleaned)
-set_tests_properties(export PROPERTIES FIXTURES_REQUIRED cleaned FIXTURES_SETUP exported)
-set_tests_properties(check PROPERTIES FIXTURES_REQUIRED exported)
+# On a machine without Python, -DGENERATED=DIR names cases that `parity generate` has written on another.
+if(GENERATED)
+  parity_discover_tests(subject GENERATED ${GENERATED})
+  return()
+endif()
+
+parity_discover_tests(export_fixtures)
 
 add_test(NAME sweep_attention COMMAND ${PARITY} sweep --seed 1 -- $<TARGET_FILE:attention_adapter>)
 add_test(NAME sweep_decoder

@@ -2,8 +2,7 @@
 
 #include "transformer.h"
 
-int main(int, char** argv) {
-  parity::Case c(argv[1]);
+void compute(parity::Case& c) {
   const int batch = std::max(1, c.get<int>("batch"));  // 0 means unbatched
   const int width = c.get<int>("embed_dim");
   auto input = [&](const char* name, const char* length) {
@@ -17,3 +16,5 @@ int main(int, char** argv) {
       input("q", "query_len"), input("k", "key_len"), input("v", "key_len"));
   c.write("y", y.data, c.read("q").shape);
 }
+
+int main(int argc, char** argv) { return parity::serve(argc, argv, compute); }

@@ -1,4 +1,5 @@
-// A sweep's subject for attention, both layers, their stacks and the whole transformer, with masks, in three precisions.
+// A sweep's subject, and a native test of generated cases. It has attention, both layers, their stacks and the whole
+// transformer, with masks, in three precisions.
 #include <parity.h>
 
 #include <iostream>
@@ -85,18 +86,22 @@ struct Model {
   }
 };
 
-}  // namespace
-
-int main(int argc, char** argv) try {
-  if (argc != 2) throw std::invalid_argument("usage: subject FOLDER");
-  parity::Case c(argv[1]);
+int compute(parity::Case& c) {
   const auto precision = precision_named(c.get<std::string>("precision"));
   if (!precision || !c.get<bool>("batch_first") || c.has("input_ids")) return parity::unsupported;
   const Config config{c.get<int>("num_heads"),        c.get<bool>("is_causal"),
                       c.get<bool>("norm_first"),      activations.at(c.get<std::string>("activation")),
                       c.get<float>("layer_norm_eps"), *precision};
   const Tensor y = Model{c}.forward(config);
+  if (c.has("expected.y")) return c.compare("y", y.data) ? 0 : 1;  // a generated case, which needs no Python
   c.write("y", y.data, c.get<int>("batch") ? parity::Shape{y.batch, y.length, y.width} : parity::Shape{y.length, y.width});
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  return parity::serve(argc, argv, compute);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -59,7 +59,7 @@ Options read_options(const parity::Case& c, Precision precision) {
   return options;
 }
 
-void run(parity::Case& c, const Options& options) {
+int run(parity::Case& c, const Options& options) {
   const int heads = c.get<int>("num_heads"), kv_heads = c.get<int>("num_kv_heads");
   const int sequences = std::max(1, c.get<int>("batch"));
   const bool packed = c.get<bool>("cu_seqlens_q"), paged = c.get<bool>("block_table");
@@ -110,18 +110,22 @@ void run(parity::Case& c, const Options& options) {
       }
     }
   }
+  if (c.has("expected.y")) return c.compare("y", y.data) ? 0 : 1;  // a generated case, which needs no Python
   c.write("y", y.data, y.shape());
   if (c.get<bool>("lse")) c.write("lse", lse.data, lse.shape());
+  return 0;
+}
+
+int compute(parity::Case& c) {
+  const auto precision = precision_named(c.get<std::string>("precision"));
+  if (!precision || c.get<bool>("gradients")) return parity::unsupported;
+  return run(c, read_options(c, *precision));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::invalid_argument("usage: tiled_subject FOLDER");
-  parity::Case c(argv[1]);
-  const auto precision = precision_named(c.get<std::string>("precision"));
-  if (!precision || c.get<bool>("gradients")) return parity::unsupported;
-  run(c, read_options(c, *precision));
+  return parity::serve(argc, argv, compute);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

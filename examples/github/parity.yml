@@ -20,14 +20,14 @@ jobs:
       - name: Install
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "./third_party/torch-parity[report]" pytest-xdist
+          pip install "./third_party/torch-parity[report]"
       - name: Build and export
         run: |
           cmake -S . -B build
           cmake --build build --parallel
           build/export_fixtures build/fixtures
       - name: Check
-        run: pytest --parity=build/fixtures build/fixtures -n auto --junitxml=results/junit.xml --parity-html=results/report.html
+        run: parity check build/fixtures --junit results/junit.xml --html results/report.html
       - name: Sweep
         run: parity sweep --kind decoder_layer --save results/failures -- build/subject
       - name: Keep the results

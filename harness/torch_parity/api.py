@@ -56,7 +56,7 @@ def assert_parity(source: Source, *, diagnose: bool = True, **settings: Any) -> 
         results = [check(source, diagnose=diagnose, **settings)]
     else:
         results = check_all(source, diagnose=diagnose, **settings)
-    if wrong := [str(result) for result in results if not result]:
+    if wrong := [str(result) for result in results if not result.is_as_expected]:
         raise AssertionError("\n".join(["", *wrong]))
 
 

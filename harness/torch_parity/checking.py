@@ -16,7 +16,7 @@ from .models.model import Case
 from .numerics.host import named_failures
 from .options import Options
 from .results.cases import Result
-from .settings.stated import Stated, override, state
+from .settings.stated import Stated, override, state, stated_value
 
 AMBIGUOUS_ORDER = (
     "the order of the two dense layers is ambiguous, so the one with the {} number was taken for linear1; "
@@ -31,14 +31,24 @@ def check_folder(folder: Folder, options: Options) -> Result:
         )
 
     tokens = os.path.join(folder.path, "tokens.txt") if "tokens.txt" in folder.files else None
-    return _check(folder.title or folder.path, load, options, tokens)
+    return _as_stated(_check(folder.title or folder.path, load, options, tokens), folder.stated)
 
 
 def check_arrays(read: Callable[[], list[Stored]], stated: Stated, options: Options) -> Result:
     def load(other_order: bool, advice: Mapping[str, Any]) -> Case:
         return build_case(read(), _with(stated, advice), outer_first=other_order)
 
-    return _check("arrays", load, options, None)
+    return _as_stated(_check("arrays", load, options, None), stated)
+
+
+def _as_stated(result: Result, stated: Stated) -> Result:
+    """A known failure must fail. It excuses neither an error nor an inconclusive case."""
+    if not (reason := stated_value(stated, "known_failure")):
+        return result
+    if result.status == "pass":
+        message = f'It passes, but {stated["known_failure"].source} has known_failure = "{reason}". Delete that.'
+        return replace(result, status="fail", error=message)
+    return replace(result, known_failure=reason) if result.status == "fail" else result
 
 
 def _with(stated: Stated, advice: Mapping[str, Any]) -> Stated:

@@ -15,7 +15,7 @@ from .arguments import stated, style
 
 
 def audit(arguments: Namespace) -> int:
-    result = audit_folders(find_cases(arguments.paths, stated(arguments)))
+    result = audit_folders(find_cases(arguments.paths, stated(arguments)), arguments.without)
     print(audit_json(result) if arguments.json else format_audit(result, **style(arguments)))
     return 2 if result.skipped else int(result.percent < arguments.fail_under)
 

@@ -16,6 +16,7 @@ from ..settings.stated import Stated, stated_value
 from .find import Folder, array_files, dumps_with_known_names, not_ignored, place_arrays, raw_layouts, unlisted_dumps
 
 CONFIG_NAME = "config.json"
+EXPECTED = "expected."  # begins the files that `parity generate` writes for native tests
 
 
 class FolderContents(NamedTuple):
@@ -28,6 +29,7 @@ def read_contents(folder: Folder) -> FolderContents:
     if folder.error:
         raise CaseError(folder.error)
     stated, paths, layouts = folder.stated, array_files(folder), raw_layouts(folder.stated)
+    paths = {name: path for name, path in paths.items() if not is_expected_file(name)}
     configs = _configs(folder.path, folder.files)
     included = _included_files(stated, layouts)
     for path in included:
@@ -53,6 +55,11 @@ def read_contents(folder: Folder) -> FolderContents:
         label: path for label, path in paths.items() if is_gguf(path) and wanted(Origin("", os.path.basename(path)))
     }
     return FolderContents(arrays, configs, read_model(models) if models else None)
+
+
+def is_expected_file(name: str) -> bool:
+    """`expected.npy` is a name like any other."""
+    return name.startswith(EXPECTED) and name.removeprefix(EXPECTED).endswith(".npy")
 
 
 def _read_trace(label: str, path: str, stated: Stated) -> list[Stored]:

@@ -6,17 +6,21 @@
 //   c.write("w_k.npz/weight", wk, {E, E});       // the member "weight" of w_k.npz
 //   c.trace("after softmax", p, {H, L, S});      // a value along the way, to find the first wrong step
 //
-//   parity::Case c(argv[1]);                     // a folder as it is, such as a sweep's
+//   parity::Case c(folder);                      // a folder as it is; parity::serve gives you a sweep's
 //   int heads = c.get<int>("num_heads");
 //   parity::Array<float> q = c.read("q");        // q.shape, q.data
 //
-// Every failure throws parity::Error, with the file's name in its message. Without exceptions, it prints that and aborts.
+//   for (parity::Case& c : parity::cases("generated"))   // from `parity generate`; this needs no Python
+//     assert(c.compare("y", my_layer(c)));
+//
+// Every other failure throws parity::Error, with the file's name in its message. Without exceptions, it prints that and aborts.
 #ifndef TORCH_PARITY_H
 #define TORCH_PARITY_H
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -25,6 +29,7 @@
 #include <filesystem>
 #include <fstream>
 #include <initializer_list>
+#include <iostream>
 #include <iterator>
 #include <limits>
 #include <locale>
@@ -164,7 +169,7 @@ inline std::string read_file(const std::filesystem::path& path) {
 }
 
 // Through a hidden draft, so that a crash or a full disk leaves the earlier file whole.
-inline void write_file(const std::filesystem::path& path, const std::string& content) {
+inline bool try_to_write(const std::filesystem::path& path, const std::string& content) {
   const auto draft = path.parent_path() / ("." + path.filename().string() + ".draft");
   std::error_code problem;
   std::filesystem::create_directories(path.parent_path(), problem);  // if this fails, so does the next line
@@ -172,10 +177,13 @@ inline void write_file(const std::filesystem::path& path, const std::string& con
   file.write(content.data(), static_cast<std::streamsize>(content.size()));
   file.close();
   if (file) std::filesystem::rename(draft, path, problem);
-  if (!file || problem) {
-    std::filesystem::remove(draft, problem);
-    fail("it cannot be written");
-  }
+  const bool is_written = file && !problem;
+  if (!is_written) std::filesystem::remove(draft, problem);
+  return is_written;
+}
+
+inline void write_file(const std::filesystem::path& path, const std::string& content) {
+  if (!try_to_write(path, content)) fail("it cannot be written");
 }
 
 // ---- .npy
@@ -430,6 +438,68 @@ inline bool is_left_by_export(const std::filesystem::path& path) {
 
 }  // namespace detail
 
+// How an output compares with its expected values. It is true if it passes, and prints as its message.
+struct Comparison {
+  double score = 0;        // the error as a multiple of what rounding can explain; up to 1 passes
+  Shape worst;             // the index of the element that is furthest off, in units of its noise
+  double got = 0, expected = 0;  // there
+  std::string message;
+  bool passed = false;
+
+  explicit operator bool() const { return passed; }
+  friend std::ostream& operator<<(std::ostream& out, const Comparison& comparison) { return out << comparison.message; }
+};
+
+namespace detail {
+
+// By its bits, since -ffast-math lets a compiler assume that every number is finite.
+inline std::uint64_t size_bits(double value) {
+  std::uint64_t bits;
+  std::memcpy(&bits, &value, 8);
+  return bits << 1 >> 1;
+}
+inline bool is_finite(double value) { return size_bits(value) < 0x7ff0000000000000; }
+
+// The score is 1 where one element is 6 standard deviations off, or their RMS is 2. An infinite sigma marks an element
+// that must only be finite, and an expected NaN one that may be anything.
+inline Comparison compare(const Array<double>& got, const Array<double>& expected, const Array<double>& sigma) {
+  if (sigma.shape != expected.shape) fail("its expected values and their sigma differ in shape");
+  double largest = 0, squares = 0, count = 0;
+  std::size_t at = 0;
+  bool broken = false;
+  for (std::size_t i = 0; i < got.data.size() && !broken; ++i) {
+    if (!is_finite(expected.data[i])) continue;
+    if ((broken = !is_finite(got.data[i]))) at = i;
+    if (broken || !is_finite(sigma.data[i])) continue;
+    if (!(sigma.data[i] > 0)) fail("its sigma is not positive");
+    const double z = (std::min)(std::abs(got.data[i] - expected.data[i]) / sigma.data[i], 1e100);
+    if (z > largest) largest = z, at = i;
+    squares += z * z;
+    ++count;
+  }
+  if (!count && !broken) fail("it has no element to compare");
+  Comparison result;
+  result.score = broken ? (std::numeric_limits<double>::max)() : (std::max)(largest / 6, std::sqrt(squares / count) / 2);
+  result.passed = !broken && result.score <= 1;
+  result.got = got.data[at];
+  result.expected = expected.data[at];
+  result.worst = expected.shape;
+  for (std::size_t axis = result.worst.size(); axis-- > 0; at /= expected.shape[axis]) result.worst[axis] = at % expected.shape[axis];
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text.precision(3);
+  if (broken) text << "not finite";
+  else text << result.score << "x rounding noise";
+  text.precision(9);
+  text << ", worst at [";
+  for (std::size_t axis = 0; axis < result.worst.size(); ++axis) text << (axis ? ", " : "") << result.worst[axis];
+  text << "]: " << result.got << ", expected " << result.expected;
+  result.message = text.str();
+  return result;
+}
+
+}  // namespace detail
+
 // A case's folder. A name is that of an array ("y", in y.npy) or of an archive's member ("w_q.npz/weight").
 class Case {
  public:
@@ -508,6 +578,40 @@ class Case {
     return values;
   }
 
+  // Compares an output, in row-major order, with what `parity generate` expects. A failure is printed, and the output is
+  // left in the folder, so that `parity check` can name the cause.
+  template <class Container, class = decltype(std::declval<const Container&>().data())>
+  Comparison compare(const std::string& name, const Container& values) {
+    return compare(name, values.data(), static_cast<std::size_t>(values.size()));
+  }
+
+  template <class T>
+  Comparison compare(const std::string& name, const T* values, std::size_t count) {
+    return compare_as<T>(name, values, count);
+  }
+
+  // Takes the memory at `values` for elements of type T.
+  template <class T>
+  Comparison compare_as(const std::string& name, const void* values, std::size_t count) {
+    const auto expected = read<double>("expected." + name + ".npy"), sigma = read<double>("expected." + name + ".sigma.npy");
+    const detail::Subject subject(folder_ / name);
+    const bool fits = count == expected.data.size();
+    const std::string file = detail::encode_npy<T>(values, fits ? expected.shape : Shape{count});
+    Comparison result;
+    if (fits) {
+      result = detail::compare(detail::decode_npy<double>(file), expected, sigma);
+    } else {
+      result.score = (std::numeric_limits<double>::max)();
+      result.message = std::to_string(count) + " values, expected " + std::to_string(expected.data.size());
+    }
+    result.message = (result ? "PASS " : "FAIL ") + folder_.string() + ": " + name + ": " + result.message;
+    // After a pass too, if an earlier failure has left its output. The folder may be read-only, as on a device.
+    const bool is_left = (!result || has(name)) && detail::try_to_write(folder_ / locate(name).first, file);
+    if (!result && is_left) result.message += ". `parity check` on that folder looks for the cause.";
+    if (!result) std::fprintf(stderr, "%s\n", result.message.c_str());
+    return result;
+  }
+
   // Whether the array's file exists.
   bool has(const std::string& name) const {
     std::error_code unreachable;
@@ -579,6 +683,45 @@ class Case {
   std::map<std::string, int> trace_counts_;
   std::string trace_order_;
 };
+
+// The generated cases at or below a folder, in order. If there is none, that is a failure.
+inline std::vector<Case> cases(const std::filesystem::path& folder) {
+  std::vector<Case> found;
+  for (std::vector<std::filesystem::path> pending{folder}; !pending.empty();) {
+    const auto here = pending.back();
+    pending.pop_back();
+    const auto files = detail::files_in(here);
+    bool is_case = false;
+    for (auto file = files.rbegin(); file != files.rend(); ++file) {
+      const std::string name = file->filename().string();
+      std::error_code unreachable;
+      if (name[0] != '.' && std::filesystem::is_directory(*file, unreachable)) pending.push_back(*file);
+      is_case = is_case || (name.rfind("expected.", 0) == 0 && name.find(".sigma.npy") != name.npos);
+    }
+    if (is_case) found.emplace_back(here);
+  }
+  if (found.empty()) detail::fail(folder.string() + ": there is no generated case. Run `parity generate`.");
+  return found;
+}
+
+// The whole main() of a sweep's subject. `compute(Case&)` writes the outputs, and may return parity::unsupported. It is
+// called for the folder in argv[1] or, under --persistent, for each folder that comes on standard input.
+template <class Compute>
+int serve(int argc, char** argv, Compute compute) {
+  const auto run = [&](const std::string& folder) -> int {
+    Case c(folder);
+    if constexpr (std::is_void_v<decltype(compute(c))>) return compute(c), 0;
+    else return compute(c);
+  };
+  if (argc > 1) return run(argv[1]);
+  for (std::string folder; std::getline(std::cin, folder);) {
+    const int status = run(folder);
+    if (status != 0 && status != unsupported) return status;
+    std::fputs(status ? "\nparity: unsupported\n" : "\nparity: done\n", stdout);
+    std::fflush(stdout);
+  }
+  return 0;
+}
 
 }  // namespace parity
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from ..errors import CaseError, MissingArray
-from ..folders.contents import read_contents
+from ..folders.contents import is_expected_file, read_contents
 from ..folders.find import Folder, unlisted_dumps
 from ..formats import raw
 from ..formats.files import read_text
@@ -54,6 +54,8 @@ def load_case(folder: Folder, *, every_output: bool = False, outer_first: bool =
     try:
         return build_case(arrays, stated, every_output=every_output, outer_first=outer_first)
     except MissingArray as error:
+        if any(map(is_expected_file, folder.files)):
+            raise CaseError(f"{error} In a generated case, parity.h leaves that only after a failure.") from None
         if dumps := unlisted_dumps(folder):
             raise CaseError(f"{error} {raw.advice(dumps)}") from None
         raise

@@ -32,6 +32,16 @@ class Drawing:
         usual = OVERFLOWING**2 if self.settings["values"] == "large" else SHARP**2
         return max(usual, 0.7 * float(self.settings.get("softcap", 0)))
 
+    def telling_keys(self, *shape: int) -> Array:
+        """Where keys get lost: at either end, and at the edges of tiles. The last is -1."""
+        keys = self.settings["key_len"]
+        tiles = [2**power for power in range(3, max(4, keys.bit_length()))]
+        edges = [start + side for tile in tiles for start in (tile, (keys - 1) // tile * tile) for side in (-1, 0)]
+        places = [0] * (len(edges) // 3) + [-1] * len(edges) + edges + [*self.rng.integers(keys, size=2)]
+        chosen: Array = self.rng.choice(places, shape)
+        chosen[..., 0, -1] = -1  # the last query sees the last key, if any does
+        return chosen
+
     def slopes(self) -> Array:
         """Falling from head to head, as ALiBi's do, but steep enough to matter in every head of a short sequence."""
         heads = self.settings["num_heads"]

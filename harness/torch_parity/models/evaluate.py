@@ -17,7 +17,7 @@ from .model import Case
 from .tensors import Tensors, to_tensor
 
 NAMED = "value "  # begins the key of an output that is one of the run's named values
-OUTPUT = "the output "  # begins the name under which a watcher sees each output
+INPUT, OUTPUT = "the input ", "the output "  # begin the names under which a watcher sees those
 
 
 def exact(case: Case, tensors: Tensors, patches: Sequence[Patch] = ()) -> dict[str, Array]:
@@ -65,7 +65,7 @@ def _evaluate(
         tensor = tracked(name, to_tensor(values, dtype))
         if not case.model.gets_noise(name, values):
             return tensor
-        return run.named(f"the input {name}", lambda: run(steps.load, tensor))
+        return run.named(INPUT + name, lambda: run(steps.load, tensor))
 
     def fed(values: Array) -> Tensor:
         return run(steps.load, to_tensor(values, dtype).clone())

@@ -1,6 +1,5 @@
 """A folder of cases and a single case, as pytest's nodes. A case's id is FOLDER::CASE."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 from ..folders.find import Folder, find_again, find_cases
 from ..options import Options
 from ..paths import is_within, relative
-from ..results.cases import Result, format_result
+from ..results.cases import Result, format_result, properties
 from ..settings.stated import Stated
 from .conftests import Conftests
 
@@ -94,9 +93,11 @@ class CaseItem(pytest.Function):
 
     def runtest(self) -> None:
         result = self._checker.check(self.folder)
-        self.user_properties += _properties(result)
+        self.user_properties += properties(result)
         if self._checker.painter:
             self.entry = self._checker.painter.entry(result)
+        if result.known_failure:
+            pytest.xfail(result.known_failure)
         if not result:
             raise _NotPassed(result)
 
@@ -107,14 +108,3 @@ class CaseItem(pytest.Function):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.folder.title
-
-
-def _properties(result: Result) -> Iterator[tuple[str, object]]:
-    """For JUnit. xdist can send only built-in types."""
-    yield "parity_status", result.status
-    if result.score is not None:
-        yield "parity_score", round(result.score, 3) if result.score < math.inf else "inf"
-    for output in result.outputs:
-        yield f"parity_relative_rms_error.{output.name}", f"{output.relative_rms_error:.3g}"
-    for note in result.notes:
-        yield "parity_note", note

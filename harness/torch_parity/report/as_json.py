@@ -9,6 +9,7 @@ from ..results.audits import Audit
 from ..results.cases import Result
 from ..results.sweeps import SweepResult
 from ..results.traces import TraceReport
+from .baseline import Growth
 
 
 def _finite(number: float) -> float | None:
@@ -28,6 +29,7 @@ def _case(result: Result) -> dict[str, Any]:
         "message": result.message,
         "outputs": outputs,
         "explanations": [asdict(explanation) for explanation in result.explanations],
+        "known_failure": result.known_failure or None,
         "pattern": result.diagnosis.pattern,
         "doubt": result.diagnosis.doubt,
         "not_tried": result.diagnosis.not_tried,
@@ -46,8 +48,9 @@ def _case(result: Result) -> dict[str, Any]:
     }
 
 
-def cases_json(results: list[Result]) -> str:
-    return json.dumps({"cases": list(map(_case, results))})
+def cases_json(results: list[Result], grown: list[Growth] | None = None) -> str:
+    less_accurate = {} if grown is None else {"less_accurate": [growth._asdict() for growth in grown]}
+    return json.dumps({"cases": list(map(_case, results)), **less_accurate})
 
 
 def sweep_json(sweep: SweepResult) -> str:
@@ -57,6 +60,9 @@ def sweep_json(sweep: SweepResult) -> str:
         "shape": sweep.failure.shape,
         "replay": sweep.failure.replay,
         "passes_with": sweep.failure.passes_with,
+        "equal_sizes": sweep.failure.equal_sizes,
+        "repeats": sweep.failure.repeats,
+        "earlier_examples": sweep.failure.earlier_examples,
     }
     return json.dumps({**vars(sweep), "failure": failure})
 

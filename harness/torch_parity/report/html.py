@@ -11,7 +11,7 @@ from ..options import Options
 from ..results.cases import Result, describe_case, findings, measure
 from ..results.text import printable
 from ..settings.toml_file import toml_line
-from .summary import format_summary
+from .summary import format_counts
 
 try:
     import jinja2
@@ -87,7 +87,7 @@ def write_page(path: str, entries: list[dict[str, Any]]) -> None:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.get_template("page.html").render(
         entries=sorted(entries, key=lambda entry: (_ORDER.index(entry["status"]), entry["path"])),
-        summary=format_summary(entry["status"] for entry in entries),
+        summary=format_counts(entry["status"] for entry in entries),
         statuses=[status for status in _ORDER if any(entry["status"] == status for entry in entries)],
         most_pictured=MOST_PICTURED,
     )

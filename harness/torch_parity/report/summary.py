@@ -3,12 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..results.text import Status, counted, printable
+from ..results.cases import Result
+from ..results.text import counted, printable
 
 
-def format_summary(statuses: Iterable[Status]) -> str:
+def format_summary(results: Iterable[Result]) -> str:
+    return format_counts("known" if result.known_failure else result.status for result in results)
+
+
+def format_counts(statuses: Iterable[str]) -> str:
     counts = Counter(statuses)
     parts = [f"{counts['pass']} passed", f"{counts['fail']} failed"]
+    if counts["known"]:
+        parts.append(counted(counts["known"], "known failure"))
     if counts["inconclusive"]:
         parts.append(f"{counts['inconclusive']} inconclusive")
     if counts["error"]:

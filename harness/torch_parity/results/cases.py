@@ -1,7 +1,7 @@
 """What the check of one case finds: plain data, which every report is made from, and its text."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +10,9 @@ from ..settings.toml_file import toml_line
 from .text import Status, block, times
 from .traces import TraceReport, trace_findings, trace_table, unmatched_note
 
+# As a sweep's options call them.
+SIZE_NAMES = {"B": "batch", "L": "query_len", "S": "key_len", "E": "embed_dim", "H": "num_heads", "D": "head_dim"}
+SIZE_NAMES["layers"] = "num_layers"
 MOST_OUTPUTS = 8  # that are listed without -v
 
 
@@ -93,6 +96,7 @@ class Result:
     diagnosis: Diagnosis = Diagnosis()
     settings: Mapping[str, tuple[Any, str]] = field(default_factory=dict)  # value and source
     evidence: Evidence | None = None
+    known_failure: str = ""  # the stated reason, if it has failed as expected
 
     def __bool__(self) -> bool:
         return self.status == "pass"
@@ -101,6 +105,10 @@ class Result:
         return format_result(self)
 
     __repr__ = __str__  # what pytest shows for `assert check(...)`
+
+    @property
+    def is_as_expected(self) -> bool:
+        return self.status == "pass" or bool(self.known_failure)
 
     @property
     def score(self) -> float | None:
@@ -196,7 +204,7 @@ def measure(result: Result, output: OutputResult) -> str:
 
 
 def describe_case(result: Result) -> str:
-    shape = " ".join(f"{letter}={size}" for letter, size in result.shape.items())
+    shape = " ".join(f"{SIZE_NAMES.get(letter, letter)}={size}" for letter, size in result.shape.items())
     return ", ".join(filter(None, [result.model or result.kind, result.precision, shape]))
 
 
@@ -219,6 +227,8 @@ def details(result: Result, verbose: bool) -> list[str]:
         lines.append(f"and {left} more outputs; -v lists them")
     if verbose and result.diagnosis.traces:
         lines += trace_table(result.diagnosis.traces)
+    if result.known_failure:
+        lines.append(f"known failure: {result.known_failure}")
     lines += [f"note: {note}" for note in result.notes]
     if verbose and result.settings:
         lines.append(f"oracle: {result.oracle}, in float64")
@@ -229,3 +239,14 @@ def details(result: Result, verbose: bool) -> list[str]:
 def format_result(result: Result, *, verbose: bool = False, colour: bool = False) -> str:
     title = f"{result.path}  ({describe_case(result)})" if result.kind else result.path
     return block(result.status, colour, title, details(result, verbose))
+
+
+def properties(result: Result) -> Iterator[tuple[str, object]]:
+    """For JUnit. xdist can send only built-in types."""
+    yield "parity_status", result.status
+    if result.score is not None:
+        yield "parity_score", round(result.score, 3) if result.score < math.inf else "inf"
+    for output in result.outputs:
+        yield f"parity_relative_rms_error.{output.name}", f"{output.relative_rms_error:.3g}"
+    for note in result.notes:
+        yield "parity_note", note

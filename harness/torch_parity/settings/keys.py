@@ -114,6 +114,12 @@ def _names(table: Any, prefix: str = "") -> tuple[tuple[str, str], ...]:
     return tuple(pairs)
 
 
+def _reason(value: Any) -> str:
+    if value is not False and not isinstance(value, str):
+        raise ValueError("the reason, in quotes")
+    return str(value or "").strip()
+
+
 def _reference(value: Any) -> Any:
     if not callable(value) and not (isinstance(value, str) and value.strip()):
         raise ValueError('a name in quotes, such as "torch.nn.LayerNorm"')
@@ -149,7 +155,9 @@ SHOWN_BY_ARRAYS = {
     "gradients": Key(flag),
     "value_head_dim": Key(SIZE, range(1, 34)),
     # Whether the case has the array of this name.
-    **dict.fromkeys(["key_lengths", "cu_seqlens_q", "block_table", "alibi_slopes", "sinks", "lse"], _OFF_OR_ON),
+    **dict.fromkeys(
+        ["key_lengths", "cu_seqlens_q", "block_table", "alibi_slopes", "sinks", "lse", "w_qkv"], _OFF_OR_ON
+    ),
 }
 KEYS: dict[str, Key] = {
     **{name: annotation.__metadata__[0] for name, annotation in Settings.__annotations__.items()},
@@ -157,6 +165,7 @@ KEYS: dict[str, Key] = {
     # What to compare with, in place of a kind.
     "reference": Key(_reference),
     "arguments": Key(_arguments),
+    "known_failure": Key(_reason),
     # Which arrays make up the case.
     "include": Key(texts),
     "ignore": Key(texts),

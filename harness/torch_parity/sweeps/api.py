@@ -30,6 +30,8 @@ def sweep(
     inputs: Any = None,
     gradients: bool = False,
     self_export: bool = False,
+    persistent: bool = False,
+    jobs: int = 1,
     timeout: float = 60,
     save: Path = "parity-failures",
     diagnose: bool = True,
@@ -46,12 +48,13 @@ def sweep(
 
     space = space_for({"kind": kind, "gradients": gradients, **fixed}, vary, inputs, "argument")
     result = run_sweep(
-        make_subject(subject, timeout, self_export),
+        make_subject(subject, timeout, self_export, persistent=persistent),
         space,
         examples=examples,
         seed=seed,
         save=os.fspath(save),
         diagnose=diagnose,
+        jobs=jobs,
         rerun=lambda seed: f"sweep(..., seed={seed})",
     )
     if not result:

@@ -1,5 +1,6 @@
 """One example from start to end: write its folder, run the subject, check the folder."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..checking import check_folder
-from ..errors import CaseError, Unsupported
+from ..errors import CaseError
 from ..folders.find import Folder, lone_folder
 from ..formats.files import read_arrays
 from ..formats.stored import from_memory
@@ -20,20 +21,36 @@ from ..results.cases import Result
 from ..settings.stated import override, state
 from ..tools.reference import exact_outputs
 from .example import Example
-from .space import Choice, Space
-from .subjects import Subject
+from .space import Choice, Draw, Space
+from .subjects import RunOutcome, Subject
+
+
+class Computed(NamedTuple):
+    draw: Draw
+    example: Example
+    folder: str
+    ran: RunOutcome
 
 
 class Attempt(NamedTuple):
-    choice: Choice
+    draw: Draw
     settings: dict[str, Any]
     folder: str  # kept only for a failure
     result: Result | None  # None if the subject does not support the shape
-    stderr: str = ""
+    ran: RunOutcome
+
+    @property
+    def choice(self) -> Choice:
+        return self.draw.choice
 
     @property
     def failed(self) -> bool:
         return self.result is not None and self.result.status == "fail"
+
+    @property
+    def score(self) -> float:
+        """Of a failure. A crash has none, and is as clear as one can be."""
+        return math.inf if self.result is None or self.result.score is None else self.result.score
 
 
 def case_folder(path: str, settings: dict[str, Any]) -> Folder:
@@ -42,21 +59,30 @@ def case_folder(path: str, settings: dict[str, Any]) -> Folder:
     return folder._replace(stated=override(folder.stated, state(Example(settings, {}).stated, "the sweep")))
 
 
-def attempt(subject: Subject, space: Space, scratch: str, choice: Choice, seed: int) -> Attempt:
-    settings = space.settings(choice) | {"seed": seed}
-    example = Example(settings, {} if subject.self_export else space.arrays(choice, settings))
-    path = tempfile.mkdtemp(prefix="case-", dir=scratch)
+def make_example(space: Space, draw: Draw, *, self_export: bool) -> Example:
+    settings = space.settings(draw.choice) | {"seed": draw.seed}
+    return Example(settings, {} if self_export else space.arrays(draw.choice, settings))
+
+
+def compute(subject: Subject, space: Space, scratch: str, draw: Draw) -> Computed:
+    example, path = (
+        make_example(space, draw, self_export=subject.self_export),
+        tempfile.mkdtemp(prefix="case-", dir=scratch),
+    )
     example.write(path)
-    try:
-        ran = subject(path, example)
-    except Unsupported:
-        outcome = Attempt(choice, settings, path, None)
-    else:
+    return Computed(draw, example, path, subject(path, example, draw))
+
+
+def judged(subject: Subject, computed: Computed) -> Attempt:
+    draw, example, path, ran = computed
+    result = None
+    if not ran.is_unsupported:
         result = Result(path, "fail", ran.problem) if ran.problem else _checked(subject, path, example)
-        outcome = Attempt(choice, settings, path, result, ran.stderr)
-    if not outcome.failed:
-        shutil.rmtree(path, ignore_errors=True)
-    return outcome
+    outcome = Attempt(draw, example.settings, path, result, ran)
+    if outcome.failed:
+        return outcome
+    shutil.rmtree(path, ignore_errors=True)
+    return outcome._replace(ran=RunOutcome())
 
 
 def _checked(subject: Subject, path: str, example: Example) -> Result:

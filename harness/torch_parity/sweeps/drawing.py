@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import hypothesis
 import numpy as np
 
-from .space import Choice, Space
+from .space import Choice, Draw, Space
 
 SEEDS = 2**31  # fits the int of any adapter
 # A choice that the user's own strategy has drawn holds these: its arrays, and the seed with which to draw them again.
@@ -36,11 +36,18 @@ def run_batch(space: Space, seed: int, body: Callable[[Choice], None], *, shrink
     each()
 
 
-def draws(space: Space, seed: int) -> Iterator[tuple[Choice, int]]:
+def plain_draws(space: Space, seed: int) -> Iterator[Draw]:
     """Endless choices, each with a seed for its values."""
     rng = np.random.default_rng(seed)
     for number in itertools.count():
         batch: list[Choice] = []
         run_batch(space, batch_seed := int(rng.integers(SEEDS)), batch.append)
         for choice in batch[1:] if number and len(batch) == BATCH else batch:
-            yield choice | {BATCH_SEED: batch_seed} if DRAWN_ARRAYS in choice else choice, int(rng.integers(SEEDS))
+            yield Draw(
+                choice | {BATCH_SEED: batch_seed} if DRAWN_ARRAYS in choice else choice, int(rng.integers(SEEDS))
+            )
+
+
+def draws(space: Space, seed: int) -> Iterator[Draw]:
+    for number, (choice, own_seed) in enumerate(plain_draws(space, seed)):
+        yield Draw(space.with_rare_sizes(number, choice, np.random.default_rng([seed, number])), own_seed)

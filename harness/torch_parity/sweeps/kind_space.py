@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..errors import CaseError, did_you_mean
 from ..formats.precision import Array
 from ..models.kinds import MODELS
@@ -12,12 +14,14 @@ from ..models.model import DIMENSIONS, Kind
 from ..settings.keys import KEYS
 from ..settings.stated import state
 from .example import make_arrays
-from .space import LARGEST_DIMENSION, Choice, Pick, Space, as_mapping, from_range
+from .rare_shapes import LONGEST, WIDE_HEADS, rare_sizes
+from .space import LARGEST_DIMENSION, Choice, Pick, Space, as_mapping, from_range, must_be_tested
 
 SHAPE = ("batch", "query_len", "key_len", "num_heads", "head_dim")
 # An example stays below these, with each size that the user chose counted as at most its usual value. Then 100 of them
 # take a plain C++ program about a second.
 MOST_OPERATIONS, MOST_WIDTH = 3e7, 200
+RARE_OPERATIONS = 2e8  # a few long ones may take this many
 _USUAL = {"query_len": 16, "key_len": 16, "num_heads": 2, "head_dim": 8, "dim_feedforward": 32}
 _USUAL |= {"batch": 2, "num_layers": 2}
 # Once the user's real sizes make an example this heavy, the other sizes stay small.
@@ -25,6 +29,7 @@ HEAVY_OPERATIONS, SMALL_SIZE = 1e9, 4
 _NOT_FOR_SWEEPS = {
     "embed_dim": "It is num_heads times head_dim: set those.",
     "seed": "Use --seed.",
+    "known_failure": "State it in the saved case.",
     "include": "A sweep makes its own arrays.",
     "raw": "Have the program write .npy files, or add [raw] to the parity.toml that it is given.",
     "names": "Have the program write canonical names, or add [names] to the parity.toml that it is given.",
@@ -39,6 +44,28 @@ class KindSpace(Space):
     def shape_keys(self) -> tuple[str, ...]:
         return SHAPE
 
+    def is_size(self, key: str) -> bool:
+        return key in DIMENSIONS
+
+    def value_styles(self) -> list[str]:
+        return (
+            super().value_styles()
+            if "values" in self.chosen
+            else list(dict.fromkeys(["peaked", *super().value_styles()]))
+        )
+
+    def with_rare_sizes(self, number: int, choice: Choice, rng: np.random.Generator) -> Choice:
+        """The sizes that the user gave stay among their values."""
+        drawn = self.model.settings(self.settings(choice))
+        sees_first_keys_only = (drawn.is_causal or drawn.has_window) and drawn.causal_align == "top_left"
+        for sizes in rare_sizes(number, choice, rng, sees_first_keys_only=sees_first_keys_only):
+            change = {key: size for key, size in sizes.items() if key in choice}
+            change = {key: size for key, size in change.items() if key not in self.chosen or size in self.options[key]}
+            rare = choice | change
+            if self.allows(rare) and self._operations(rare) <= max(RARE_OPERATIONS, self._operations(choice)):
+                return rare
+        return choice
+
     def arrays(self, choice: Choice, settings: Mapping[str, Any]) -> dict[str, Array]:
         return make_arrays(settings)
 
@@ -49,6 +76,8 @@ class KindSpace(Space):
         def possible(key: str) -> Iterable[Any]:
             return [choice[key]] if key in choice else self.options[key]
 
+        if choice.get("head_dim", 0) % 2 and {**self.fixed, **choice}.get("rope_base"):
+            return False
         if "num_kv_heads" in self.options and all(
             heads % count for heads in possible("num_heads") for count in possible("num_kv_heads")
         ):
@@ -132,8 +161,12 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
     sizes = sorted((key for key in DIMENSIONS if key in options), key=lambda key: key not in chosen)
     order = [*(key for key in options if key not in DIMENSIONS), *sizes]
     ranges = {key: span for key, span in wanted.items() if isinstance(span, range) and key != "head_dim"}
+    for key, longest in ("query_len", LONGEST), ("key_len", LONGEST), ("head_dim", max(WIDE_HEADS)):
+        if key not in chosen:  # where rare examples go, and shrinking comes back from
+            ranges[key] = range(1, longest + 1)
+    varied = {key: must_be_tested(values, options[key]) for key, values in wanted.items() if key in model.keys}
     ordered = {key: options[key] for key in order if key in model.keys}
-    space = KindSpace(model.kind, stated | given, ordered, ranges, chosen, model)
+    space = KindSpace(model.kind, stated | given, ordered, ranges, chosen, varied, model)
     if not all(any(space.allows({key: value}) for value in values) for key, values in space.options.items()):
         raise CaseError(
             f"{source}: no shape fits. num_kv_heads must divide num_heads, "

@@ -20,7 +20,7 @@ from ..settings.stated import state, with_references
 from ..tools.reference import exact_outputs
 from .drawing import DRAWN_ARRAYS
 from .example import Example, as_given
-from .space import LARGEST_DIMENSION, Choice, Pick, Space, as_mapping, from_range
+from .space import LARGEST_DIMENSION, Choice, Pick, Space, as_mapping, from_range, must_be_tested
 
 MOST_ELEMENTS = 2**16  # of one array, unless the user's own sizes need more
 # Of the first array. Small values show a wrong eps, and large ones an overflow.
@@ -150,8 +150,9 @@ def make_reference_space(
         if options["values"][0] not in SCALES:
             raise CaseError(f"{source}: for a reference, values must be one of {', '.join(SCALES)}.")
     ranges = {key: span for key, span in wanted.items() if isinstance(span, range)}
+    varied = {key: must_be_tested(values, options[key]) for key, values in wanted.items()}
     settings = {"precision": "float32", **given, "reference": reference if is_users else name}
-    return ReferenceSpace(name.rpartition(".")[2].strip("<>"), settings, options, ranges, chosen, inputs)
+    return ReferenceSpace(name.rpartition(".")[2].strip("<>"), settings, options, ranges, chosen, varied, inputs)
 
 
 def _sizes(key: str, values: Any, source: str) -> list[int]:

@@ -4,8 +4,9 @@ import abc
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from hypothesis import strategies as st
 
 from ..errors import CaseError
@@ -17,6 +18,13 @@ Pick = Callable[[Sequence[Any]], Any]
 LARGEST_DIMENSION = 2**16
 
 
+class Draw(NamedTuple):
+    """All that is needed to make an example again."""
+
+    choice: Choice
+    seed: int  # of its values
+
+
 @dataclass(frozen=True)
 class Space(abc.ABC):
     name: str  # a kind, or a reference
@@ -24,6 +32,7 @@ class Space(abc.ABC):
     options: Mapping[str, Sequence[Any]]  # the simplest first; in the order of drawing
     ranges: Mapping[str, range]  # of keys whose options are only a selection
     chosen: frozenset[str]  # the keys whose values the user gave: none of those is held back
+    varied: Mapping[str, Sequence[Any]]  # what the user asked to vary: the values that must each be tested, if any
 
     @property
     @abc.abstractmethod
@@ -40,6 +49,23 @@ class Space(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, pick: Pick) -> Choice: ...
+
+    def described_keys(self, *, self_export: bool) -> list[str]:
+        """The sizes, the features that vary, and last the sort of values, unless the subject makes its own."""
+        features = [key for key in self.options if key != "values"]
+        values = ["values"] if "values" in self.options and not self_export else []
+        return list(dict.fromkeys([*self.shape_keys, *features, *values]))
+
+    def is_size(self, key: str) -> bool:
+        return key in self.shape_keys
+
+    def value_styles(self) -> list[str]:
+        """The sorts of values that a shape is tried with, the most telling first."""
+        return list(dict.fromkeys(self.options.get("values", ())))
+
+    def with_rare_sizes(self, number: int, choice: Choice, rng: np.random.Generator) -> Choice:
+        """The example with this number, as it is run."""
+        return choice
 
     def allows(self, choice: Choice) -> bool:
         """Whether the keys that are not chosen yet can still make it a valid model."""
@@ -77,6 +103,12 @@ def from_range(usual: Sequence[int], span: range) -> list[int]:
     edges = [2**power + step for power in range(7, 17) for step in (-1, 0, 1)]
     spread = span[:: max(1, len(span) // 64) | 1]
     return [value for value in (*usual, *edges * 4, *spread, span[0], span[-1]) if value in span]
+
+
+def must_be_tested(values: Any, options: Sequence[Any]) -> list[Any]:
+    """Of a key that is asked to vary over `values`. Of a range of numbers, no single one is."""
+    is_span = isinstance(values, range) or (values is None and type(options[0]) is int)
+    return [] if is_span else list(dict.fromkeys(options))
 
 
 def as_mapping(vary: Mapping[str, Any] | Sequence[str]) -> Mapping[str, Any]:

@@ -1,1 +1,1 @@
-"""`parity audit`, `parity init` and `parity reference`."""
+"""`parity audit`, `parity generate`, `parity init` and `parity reference`."""

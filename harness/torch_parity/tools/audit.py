@@ -1,15 +1,16 @@
 """Mutation testing for a suite: for each known fault, would some case have failed?"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from ..diagnosis.causes import CAUSES, causes_of
+from ..diagnosis.causes import CAUSES, causes_of, needs
 from ..diagnosis.causes.entry import Cause, Need, Variant
 from ..diagnosis.probe import KEPT_BYTES, try_changes
-from ..errors import CaseError
+from ..errors import CaseError, did_you_mean
+from ..folders.contents import is_expected_file
 from ..folders.find import Folder
 from ..formats.precision import round_to
 from ..models.build import load_case
@@ -23,6 +24,8 @@ from ..results.text import times
 from ..verdict.expectation import Expectation
 from ..verdict.judge import judge
 
+_MASK_NEEDS = {needs.MASK, needs.BOOLEAN_MASK, needs.FINITE_MASK, needs.DIFFERING_MASKS, needs.EMPTY_ROWS}
+
 
 @dataclass
 class _Tally:
@@ -33,13 +36,23 @@ class _Tally:
     met: set[Need] = field(default_factory=set)
 
 
-def audit_folders(folders: Iterable[Folder]) -> Audit:
+def audit_folders(folders: Iterable[Folder], without: Sequence[str] = ()) -> Audit:
+    """`without` names causes that are not asked for; "masks" stands for all that need a mask array."""
+    known = [cause.id for cause in CAUSES]
+    if unknown := [name for name in without if name not in ("masks", *known)]:
+        raise CaseError(f'"{unknown[0]}" is no cause, and not "masks".{did_you_mean(unknown[0], ["masks", *known])}')
+    left_out = {*without, *(cause.id for cause in CAUSES if "masks" in without and _MASK_NEEDS & set(cause.needs))}
     tallies: dict[str, _Tally] = {}
     count, skipped = 0, []
     for folder in track(folders, "auditing"):
         try:
             with named_failures():
-                _audit_case(load_case(folder), folder.path, tallies)
+                _audit_case(
+                    load_case(folder, every_output=any(map(is_expected_file, folder.files))),
+                    folder.path,
+                    tallies,
+                    left_out,
+                )
             count += 1
         except CaseError as error:
             skipped.append(Result(folder.path, "error", str(error)))
@@ -48,12 +61,12 @@ def audit_folders(folders: Iterable[Folder]) -> Audit:
     )
 
 
-def _audit_case(case: Case, path: str, tallies: dict[str, _Tally]) -> None:
+def _audit_case(case: Case, path: str, tallies: dict[str, _Tally], left_out: set[str]) -> None:
     open_faults = []
     if case.doubt:
         raise CaseError(case.doubt)
     for cause in causes_of(case):
-        if cause.audited(case):
+        if cause.audited(case) and cause.id not in left_out:
             tally = tallies.setdefault(cause.id, _Tally())
             tally.met.update(need for need in cause.needs if need not in tally.met and need.met(case))
             named = [(one.audited_as or one.what, one) for one in cause.variants(case) if one.audited_as is not None]

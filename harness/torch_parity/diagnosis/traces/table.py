@@ -2,6 +2,7 @@
 
 import re
 
+from ...models.evaluate import INPUT
 from ...models.model import Case
 from ...numerics.equations import BEFORE_WEIGHT
 from ...results.traces import TraceMatch, TraceReport
@@ -58,5 +59,9 @@ def report(locator: Locator, location: Location | None) -> TraceReport:
         is_output=bool(wrong and wrong.is_output),
         step=step_words(location.likeness.value) if location.likeness else "",
         last_right=right.name if right else None,
-        suspects=tuple(step_words(name) for name in location.steps if not name.endswith(BEFORE_WEIGHT)),
+        suspects=tuple(
+            step_words(name)
+            for name in location.steps
+            if not name.endswith(BEFORE_WEIGHT) and not name.startswith(INPUT)
+        ),
     )

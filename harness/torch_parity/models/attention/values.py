@@ -65,9 +65,8 @@ class AttentionDrawing(Drawing):
 
     def _aimed_at_single_keys(self, k: Array, key_counts: Array) -> Array:
         """Queries that each depend on one key: at either end or at a tile's edge, where keys get lost."""
-        heads, edges = self.settings["num_heads"], np.arange(0, self._keys, 8)
-        candidates = np.concatenate([[0, -1, -1, -1], edges, edges - 1, self.rng.integers(self._keys, size=2)])
-        chosen = self.rng.choice(candidates, (self.samples, heads, self._queries, 1))
+        heads = self.settings["num_heads"]
+        chosen = self.telling_keys(self.samples, heads, self._queries)[..., None]
         chosen %= np.maximum(key_counts, 1)[:, None, None, None]
         keys = np.take_along_axis(np.repeat(k, heads // k.shape[1], 1), chosen, 2)
         score = math.log(self._keys) + 1  # which gives that key about half of the attention

@@ -27,7 +27,7 @@ from .values import TransformerDrawing
 
 _ROTARY_KEYS = {key for key in KEYS if key.startswith("rope_")}
 _PROJECTION_KEYS = {"embed_dim", "bias", "batch_first", "weight_layout", "key_padding_mask", "add_zero_attn"}
-_PROJECTION_KEYS |= {"scale_by_layer", "position_offset", *_ROTARY_KEYS}
+_PROJECTION_KEYS |= {"w_qkv", "scale_by_layer", "position_offset", *_ROTARY_KEYS}
 _LAYER_KEYS = {"dim_feedforward", "norm_first", "norm_type", "layer_norm_eps", "activation"}
 # A sweep states these for every kind, so that one adapter can read them all.
 _ALWAYS_STATED = ("batch_first", "is_causal", "norm_first", "activation", "layer_norm_eps")
@@ -147,6 +147,8 @@ class Transformer(Kind):
             implied |= {"kdim": width, "vdim": width}
             if drawn.get("self_attention"):
                 settings |= {key: implied[key] for key in ("key_len", "kdim", "vdim")}
+            if drawn.get("w_qkv"):  # one matrix takes inputs of one width
+                settings |= {"kdim": width, "vdim": width}
         return settings | {key: value for key, value in implied.items() if key not in settings}
 
     def needs_a_key_for_each_query(self, drawn: Mapping[str, Any]) -> bool:

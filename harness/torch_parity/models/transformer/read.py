@@ -167,6 +167,7 @@ def _shown(blueprint: Blueprint, contents: Contents, weights: Weights, sizes: Si
         "vocab_size": [sizes[VOCABULARY]] if sizes.get(VOCABULARY) else [],
         "kdim": [sizes.get(KEY_WIDTH) or sizes[WIDTH]],
         "vdim": [sizes.get(VALUE_WIDTH) or sizes[WIDTH]],
+        "w_qkv": [any("w_qkv" in name for name in contents.parameters)] if not blueprint.is_language_model else [],
         "self_attention": [len(blueprint.inputs) == 1],
         "bias": [any(slot.name in weights for slot in linear_biases)],
     }

@@ -13,6 +13,8 @@ from ..slots import Slot
 from .slots import INPUTS, Blueprint, attention_prefixes, parameter_slots
 
 SMALL = 3e-3  # inputs of this size have a variance near the usual eps
+AIMED_QUERIES = 8
+STANDING_OUT = 3  # times the size of the other tokens
 SPARE_POSITIONS = 3  # rows of the table past the last token, so that a wrong offset reads something
 
 
@@ -41,7 +43,11 @@ class TransformerDrawing(Drawing):
     def _parameters(self) -> None:
         slots = [slot for slot in parameter_slots(self._blueprint) if self._is_drawn(slot)]
         drawn = {slot.name: self._parameter(slot) for slot in slots}
-        for prefix in attention_prefixes(self._blueprint) if self._packs_projections else ():
+        first = attention_prefixes(self._blueprint)[0]
+        self._query_weight, self._key_weight = drawn[f"{first}w_q.weight"], drawn[f"{first}w_k.weight"]
+        self._query_bias = drawn.get(f"{first}w_q.bias", 0)
+        is_packed = self._packs_projections or (self.settings.get("w_qkv") and not self._blueprint.is_language_model)
+        for prefix in attention_prefixes(self._blueprint) if is_packed else ():
             for leaf in "weight", "bias":
                 if f"{prefix}w_q.{leaf}" in drawn:
                     drawn[f"{prefix}w_qkv.{leaf}"] = np.concatenate([drawn.pop(f"{prefix}w_{p}.{leaf}") for p in "qkv"])
@@ -90,11 +96,16 @@ class TransformerDrawing(Drawing):
 
     def _data(self) -> None:
         inputs, queries, keys = self._blueprint.inputs, self.settings["query_len"], self.settings["key_len"]
+        drawn: dict[str, Array] = {}
         for slot in (INPUTS[name] for name in inputs):
             if slot.role == "token ids":
                 self._sequence(slot.name, self.rng.integers(self.settings["vocab_size"], size=slot.shape(self._sizes)))
             else:
-                self._sequence(slot.name, self.normal(self._size, *slot.shape(self._sizes)))
+                drawn[slot.name] = self.normal(self._size, *slot.shape(self._sizes))
+        if self.settings["values"] == "peaked" and drawn:
+            self._make_single_keys_matter(drawn)
+        for name, values in drawn.items():
+            self._sequence(name, values)
         if "tgt" in inputs:
             padded = self._masks("tgt_mask", "tgt_key_padding_mask", queries, queries)
             self._masks("memory_mask", "memory_key_padding_mask", queries, keys)
@@ -109,6 +120,23 @@ class TransformerDrawing(Drawing):
             self._masks("src_mask", "src_key_padding_mask", keys, keys)
             if "src_key_padding_mask" in self.arrays:
                 self.arrays["memory_key_padding_mask"] = self.arrays["src_key_padding_mask"]
+
+    def _make_single_keys_matter(self, inputs: dict[str, Array]) -> None:
+        """Each of the last queries gets a key that takes half of its attention, or else a few tokens stand out."""
+        keys, count = self.settings["key_len"], min(self.settings["query_len"], AIMED_QUERIES)
+        chosen = self.telling_keys(1, count)[0] % keys
+        if "q" not in inputs or self._key_weight.shape[0] != self._query_weight.shape[0]:
+            list(inputs.values())[-1][:, np.unique(chosen)] *= STANDING_OUT
+            return
+        queries = inputs["q"][:, -count:] @ self._query_weight.T + self._query_bias
+        directions = queries @ self._key_weight  # in which a key's input raises these scores fastest
+        mean_scores = (
+            np.square(directions).sum(-1, keepdims=True)
+            / math.sqrt(self.settings["head_dim"])
+            / self.settings["num_heads"]
+        )
+        wanted = math.log(keys) + SHARP**4 / 2 + 1  # the logarithm of the other keys' sum, and a little more
+        inputs["k"][:, chosen] = directions * wanted / (mean_scores + 0.1)
 
     def _masks(self, pairs_name: str, padding_name: str, queries: int, keys: int) -> Array:
         """Gives the padded keys, [B, S]. No mask hides the first key or a whole window, so each query sees one."""

@@ -1,0 +1,61 @@
+"""Runs examples, several at once if asked, and gives their outcomes in order. No outcome depends on how many."""
+
+import contextlib
+import itertools
+import tempfile
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from .attempt import Attempt, Computed, compute, judged
+from .space import Draw, Space
+from .subjects import Subject
+
+
+class Runner:
+    def __init__(
+        self, subject: Subject, space: Space, scratch: str, pool: ThreadPoolExecutor | None, jobs: int
+    ) -> None:
+        self.subject, self.space = subject, space
+        self._scratch, self._pool, self._jobs = scratch, pool, jobs
+        self._abandoned: list[Future[Computed]] = []
+
+    def one(self, draw: Draw) -> Attempt:
+        self.settle()
+        return judged(self.subject, compute(self.subject, self.space, self._scratch, draw))
+
+    def each(self, draws: Iterable[Draw]) -> Generator[Attempt, None, None]:
+        """Only the subjects run side by side. The checks stay in this thread."""
+        if self._pool is None:
+            yield from map(self.one, draws)
+            return
+        self.settle()
+        draws, pending = iter(draws), deque[Future[Computed]]()
+        try:
+            while True:
+                for draw in itertools.islice(draws, self._jobs + 1 - len(pending)):
+                    pending.append(self._pool.submit(compute, self.subject, self.space, self._scratch, draw))
+                if not pending:
+                    return
+                yield judged(self.subject, pending.popleft().result())
+        finally:
+            self._abandoned += [future for future in pending if not future.cancel()]
+
+    def settle(self) -> None:
+        """Waits for the examples that were started, and then not needed."""
+        wait(self._abandoned)
+        self._abandoned.clear()
+
+
+@contextlib.contextmanager
+def running(subject: Subject, space: Space, jobs: int) -> Iterator[Runner]:
+    with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as scratch:
+        pool = ThreadPoolExecutor(jobs) if jobs > 1 else None
+        try:
+            subject.open(scratch, jobs)
+            yield Runner(subject, space, scratch, pool, jobs)
+        finally:
+            subject.interrupt()
+            if pool:
+                pool.shutdown(cancel_futures=True)
+            subject.close()
