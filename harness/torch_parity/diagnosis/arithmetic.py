@@ -13,24 +13,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats.precision import Array, round_to
+from ..formats.precision import FORMATS, Array, round_to
 from ..models.model import Case
 from ..models.outputs import Output
 from ..numerics.run import Patch
 from ..verdict.expectation import Expectation
-from ..verdict.judge import Comparison, affordable_runs, judge, uses_allclose
+from ..verdict.judge import MAX_Z, Comparison, affordable_runs, judge, uses_allclose
 from ..verdict.scale import token_rms
 from .approximations import approximate_function
 from .causes.entry import Variant
 from .causes.rounding import PRECISION, narrower_types
 from .int8 import block_words, has_quantised_weights, replayed_int8
 from .pattern import inside_heads
-from .probe import Probe, Trial
+from .probe import Fault, Probe, Trial
 from .search import Search
 
+GROSS = 0.2  # an error of at least this share of the output is no rounding that a verdict could allow
 SOME_KNOWN_CAUSE = 0.8  # a cause that takes the error down to this share shows that it has structure
 MOST_OF_IT = 0.5  # and one that takes it down to this share is tried together with looser arithmetic
 FEWEST_TOKENS, FEWEST_CHANNELS = 6, 4  # in fewer, structure cannot be told from chance
+MOST_VALUES = 2**16  # that are looked at
 LOWEST_RANK = 0.55  # the effective rank of the error, over that of a noisy run
 LOWEST_SCORE = 0.01  # a type whose noise is a hundred times the error is not the one that made it
 MOST_UNEVEN = 5  # the worst token or channel over the median one
@@ -54,25 +56,30 @@ def with_looser_arithmetic(search: Search) -> Loose:
     if uses_allclose(case):
         return Loose()
     nearest = min(search.tried, key=lambda trial: (float(f"{trial.distance:.2g}"), len(trial.faults)), default=None)
-    is_structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
     if (
         nearest
         and nearest.distance < MOST_OF_IT * probe.distance
         and all(c is not PRECISION for c, _ in nearest.faults)
     ):
-        settings, is_rounding = _tightest(case, nearest.patches)
+        settings, is_rounding = _tightest(case, nearest.distance, nearest.patches)
         if is_rounding:
-            return Loose(Trial((*nearest.faults, (PRECISION, Variant(_words(settings), (), settings))), 0))
-    if not _held(case) and probe.case.work < MOST_REPLAY_WORK and (int8 := replayed_int8(probe)):
-        settings, _ = _tightest(case, (), int8)
-        if settings:
-            return Loose(Trial(((PRECISION, Variant(_words(settings), (), settings)),), 0))
-    if not _held(case) and (approximation := _approximation(case, probe)):
-        return Loose(Trial(((PRECISION, approximation),), 0))
-    settings, is_rounding = _tightest(case, ())
-    if is_rounding and not is_structured:
-        return Loose(Trial(((PRECISION, Variant(_words(settings), (), settings)),), 0))
-    return Loose(passes_with=settings)
+            return Loose(Trial((*nearest.faults, _fault(settings)), 0))
+    if probe.distance * FORMATS[case.settings.precision].roundoff > GROSS:
+        return Loose()
+    if not _held(case):
+        cheap = search.sketch or probe
+        int8 = replayed_int8(cheap) if cheap.case.work < MOST_REPLAY_WORK else {}
+        if int8 and (settings := _tightest(case, 0, (), int8)[0]):
+            return Loose(Trial((_fault(settings),), 0))
+        if approximation := _approximation(case, probe):
+            return Loose(Trial(((PRECISION, approximation),), 0))
+    settings, is_rounding = _tightest(case, probe.distance, ())
+    is_structured = any(trial.distance < SOME_KNOWN_CAUSE * probe.distance for trial in search.singles)
+    return Loose(Trial((_fault(settings),), 0)) if is_rounding and not is_structured else Loose(passes_with=settings)
+
+
+def _fault(settings: dict[str, Any]) -> Fault:
+    return PRECISION, Variant(_words(settings), (), settings)
 
 
 def _widest(case: Case) -> Output:
@@ -83,11 +90,20 @@ def _held(case: Case) -> str | None:
     return next((name for name in reversed(narrower_types(case)) if _holds_only(name, _widest(case).values)), None)
 
 
-def _tightest(case: Case, changes: Sequence[Patch], int8: dict[str, Any] | None = None) -> tuple[dict[str, Any], bool]:
+def _tightest(
+    case: Case, distance: float, changes: Sequence[Patch], int8: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], bool]:
     """The first looser settings under which the outputs pass, and whether the error is their rounding."""
     widest, held = _widest(case), _held(case)
     with_int8 = [int8, *(int8 | looser for looser in _looser_types(case, held))] if int8 else []
     for settings in with_int8 or _looser_types(case, held):
+        # The noise grows at most as the rounding does, so a type may be ruled out without a run.
+        growth = (
+            FORMATS[settings.get("precision", case.settings.precision)].roundoff
+            / FORMATS[case.settings.precision].roundoff
+        )
+        if settings.keys() == {"precision"} and distance / growth > MAX_Z:
+            continue
         expectation = _expectation(case, settings, changes)
         comparisons = judge(expectation, most_runs=affordable_runs(case))
         if all(one.status == "pass" for one in comparisons):
@@ -159,9 +175,10 @@ def _function_error(case: Case) -> float | None:
 
 def _holds_only(precision: str, values: Array | None) -> bool:
     """An output whose every value fits the narrower type has been rounded to it."""
-    if values is None or len(np.unique(values)) < FEWEST_TOKENS:
+    if values is None:
         return False
-    return np.array_equal(values, round_to(values, precision))
+    some = values.reshape(-1)[:: values.size // MOST_VALUES + 1]
+    return np.array_equal(some, round_to(some, precision)) and len(np.unique(some)) >= FEWEST_TOKENS
 
 
 def _effective_rank(z: Array) -> float:

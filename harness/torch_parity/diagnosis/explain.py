@@ -27,7 +27,15 @@ def explain(case: Case, failure: Failure, results: dict[str, OutputResult], retr
     diagnosis = _by_traces(case, failure) or diagnose(*failure)
     if diagnosis.traces and (looser := next(iter(diagnosis.explanations), None)) and looser.causes == (PRECISION.id,):
         diagnosis = _beside_precision(diagnosis, looser, retry)
+    is_tested = failure[0].case is case and len(case.outputs) == 1 and not case.traces.arrays  # on all of it
+    if diagnosis.passes_with and not is_tested and not _passes(retry, diagnosis.passes_with):
+        diagnosis = replace(diagnosis, passes_with={})
     return with_tested_advice(replace(diagnosis, lead=lead), retry)
+
+
+def _passes(retry: Retry, settings: Mapping[str, Any]) -> bool:
+    again = retry(settings)
+    return again is not None and again[2]
 
 
 def match_traces(case: Case) -> Diagnosis:
@@ -93,12 +101,10 @@ def with_tested_advice(diagnosis: Diagnosis, retry: Retry) -> Diagnosis:
 
     def holds(settings: Mapping[str, Any]) -> bool:
         if repr(settings) not in passes:
-            again = retry(settings)
-            passes[repr(settings)] = again is not None and again[2]
+            passes[repr(settings)] = _passes(retry, settings)
         return passes[repr(settings)]
 
     tested = tuple(
         one if not one.settings or holds(one.settings) else replace(one, settings={}) for one in diagnosis.explanations
     )
-    passes_with = diagnosis.passes_with if diagnosis.passes_with and holds(diagnosis.passes_with) else {}
-    return replace(diagnosis, explanations=tested, passes_with=passes_with)
+    return replace(diagnosis, explanations=tested)

@@ -55,7 +55,7 @@ class Search:
 
     def __init__(self, probe: Probe, whole: Case, settings_only: bool, sketch: Probe | None = None) -> None:
         """A `sketch` ranks the faults cheaply, so that few need a run of their own."""
-        self._sketch = sketch
+        self.sketch = sketch
         self._settings_only = settings_only
         self.probe, self.whole, self.case = probe, whole, probe.case
         work = self.case.work
@@ -119,7 +119,7 @@ class Search:
     def _single(self) -> list[Trial]:
         faults = [fault for fault in faults_of(self.case, self._causes) if fault[1].settings or not self._settings_only]
         share = 1.0
-        if sketch := self._sketch:
+        if sketch := self.sketch:
             faults.sort(key=lambda fault: -sketch.trial(fault).alignment)
             share = RANKED_SHARE
         self.singles = self._trials([(fault,) for fault in faults], "less likely causes" if sketch else "", share)
