@@ -95,3 +95,41 @@ def test_the_committed_fixtures_are_what_the_example_exports(build, tmp_path):
     assert fresh.keys() == committed.keys()
     for key, values in fresh.items():  # compilers differ in their last digits
         np.testing.assert_allclose(values, committed[key], atol=1e-3, err_msg=str(key))
+
+
+ADAPTER = """
+#include <parity.h>
+int main(int argc, char** argv) {
+  const std::string mode = std::getenv("MODE");
+  if (mode == "silent") return 0;
+  const int status = parity::serve(argc, argv, [&](parity::Case& c) {
+    auto x = c.read("x");
+    for (float& value : x.data) value = mode == "right" ? std::max(value, 0.f) : value;
+    if (mode == "ignored") c.compare("y", x.data);
+    else if (mode != "idle") c.write("y", x.data, x.shape);
+    return mode == "declined" ? parity::unsupported : 0;
+  });
+  return mode == "lost status" ? 0 : status;
+}"""
+
+
+def test_a_generated_case_passes_only_if_it_was_compared(tmp_path):
+    lines = snippets("docs/native.md", "cmake")[0].replace(
+        "tests(export_cases", "tests(export_cases GENERATED generated"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.18)\nproject(mine CXX)\n{lines}")
+    (tmp_path / "export_cases.cpp").write_text(ADAPTER)
+    options = "--set=reference=torch.nn.ReLU", "--input=x=size", "--set=size=40", "--examples=1"
+    run(PARITY, "generate", *options, "--out", tmp_path / "generated")
+    configure(tmp_path, build := tmp_path / "build")
+    run("cmake", "--build", build)
+
+    def passing():
+        modes = "right", "wrong", "ignored", "lost status", "idle", "silent"
+        return [mode for mode in modes if "100% tests passed" in ctest(build, MODE=mode)]
+
+    assert passing() == ["right"]
+    assert "Skipped" in ctest(build, MODE="declined")
+    (settings,) = (tmp_path / "generated").glob("*/parity.toml")
+    settings.write_text('known_failure = "not yet"\n' + settings.read_text())
+    assert passing() == ["wrong", "ignored", "lost status"]

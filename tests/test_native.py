@@ -54,7 +54,6 @@ def test_a_native_failure_leaves_what_a_check_needs_to_name_its_cause(cpp, parit
     parity("generate", "--out", "out", "--examples=1", "--set=head_dim=8", "--set=key_len=5", "--set=query_len=3")
     (folder,) = (tmp_path / "out").iterdir()
     run(*cpp(), folder)
-    assert not (folder / "y.npy").exists()
     done = subprocess.run([*cpp("no-scale"), folder], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr[:4]) == (1, "FAIL")
     assert torch_parity.check(folder).explanations[0].causes == ("score-scale",)

@@ -93,7 +93,6 @@ int compute(parity::Case& c) {
                       c.get<bool>("norm_first"),      activations.at(c.get<std::string>("activation")),
                       c.get<float>("layer_norm_eps"), *precision};
   const Tensor y = Model{c}.forward(config);
-  if (c.has("expected.y")) return c.compare("y", y.data) ? 0 : 1;  // a generated case, which needs no Python
   c.write("y", y.data, c.get<int>("batch") ? parity::Shape{y.batch, y.length, y.width} : parity::Shape{y.length, y.width});
   return 0;
 }

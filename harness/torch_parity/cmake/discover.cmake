@@ -1,10 +1,13 @@
 # ctest includes this when it starts, with the variables that parity_discover_tests has written down.
-set(report "${CMAKE_CURRENT_LIST_DIR}/report.cmake")
+
+# A case's test prints its verdict on the first line. Any other output, such as that of a missing file, fails it.
+set(by_verdict PASS_REGULAR_EXPRESSION "^ok\r?\n" SKIP_REGULAR_EXPRESSION "^skipped\r?\n" LABELS parity)
 
 # One test that fails, in place of the cases' own.
 macro(parity_fail problem)
   file(WRITE "${work}/problem.txt" "fail\n${problem}")
-  add_test("${prefix}cases" "${cmake}" "-DRESULT=${work}/problem.txt" -P "${report}")
+  add_test("${prefix}cases" "${cmake}" -E cat "${work}/problem.txt")
+  set_tests_properties("${prefix}cases" PROPERTIES ${by_verdict})
 endmacro()
 
 if(mode STREQUAL "generated")
@@ -16,8 +19,9 @@ if(mode STREQUAL "generated")
   endif()
   foreach(folder IN LISTS files)
     string(REGEX REPLACE "/$" "" name "${folder}")
-    add_test("${prefix}${name}" ${program} "${cases}/${name}")
-    set_tests_properties("${prefix}${name}" PROPERTIES SKIP_RETURN_CODE 77 LABELS parity)
+    add_test("${prefix}${name}" "${cmake}" "-DPROGRAM=${program}" "-DCASE=${cases}/${name}"
+             -P "${CMAKE_CURRENT_LIST_DIR}/run_generated.cmake")
+    set_tests_properties("${prefix}${name}" PROPERTIES ${by_verdict})
   endforeach()
   return()
 endif()
@@ -39,13 +43,13 @@ if(NOT status STREQUAL "0" OR paths MATCHES "[;]")
 endif()
 
 # torch takes a second to import, so one process checks all cases, and each test only reports its own result.
-add_test("${prefix}check" "${parity}" check "${cases}" --results "${work}/results" ${options})
-set_tests_properties("${prefix}check" PROPERTIES FIXTURES_SETUP "${prefix}" LABELS parity
+add_test("${prefix}(setup)" "${parity}" check "${cases}" --results "${work}/results" ${options})
+set_tests_properties("${prefix}(setup)" PROPERTIES FIXTURES_SETUP "${prefix}" LABELS parity
                      PASS_REGULAR_EXPRESSION "[0-9]+ passed, [0-9]+ failed")
 string(REGEX MATCHALL "[^\n]+" paths "${paths}")
 foreach(path IN LISTS paths)
   file(RELATIVE_PATH name "${cases}" "${path}")
   string(SHA1 result "${path}")
-  add_test("${prefix}${name}" "${cmake}" "-DRESULT=${work}/results/${result}" -P "${report}")
-  set_tests_properties("${prefix}${name}" PROPERTIES FIXTURES_REQUIRED "${prefix}" LABELS parity)
+  add_test("${prefix}${name}" "${cmake}" -E cat "${work}/results/${result}")
+  set_tests_properties("${prefix}${name}" PROPERTIES FIXTURES_REQUIRED "${prefix}" ${by_verdict})
 endforeach()

@@ -6,8 +6,8 @@
 #
 #   By default     `TARGET DIR` exports cases into an emptied folder of the build, and `parity check` judges them.
 #   CASES DIR      The same, in this folder, which is never emptied.
-#   GENERATED DIR  `TARGET CASE` computes one case from `parity generate`, and compares its output itself. It exits
-#                  with 0 for a pass, or with 77 to skip the case.
+#   GENERATED DIR  `TARGET CASE` computes one case from `parity generate`, and compares its output itself, as
+#                  parity::serve does. It prints a line that starts with PASS or FAIL, or exits with 77 to skip the case.
 #   OPTIONS        Further options for `parity check`.
 if(CMAKE_VERSION VERSION_LESS 3.18)
   message(FATAL_ERROR "torch_parity needs CMake 3.18 or newer.")

@@ -11,7 +11,7 @@
 //   parity::Array<float> q = c.read("q");        // q.shape, q.data
 //
 //   for (parity::Case& c : parity::cases("generated"))   // from `parity generate`; this needs no Python
-//     assert(c.compare("y", my_layer(c)));
+//     if (!c.compare("y", my_layer(c))) return 1;
 //
 // Every other failure throws parity::Error, with the file's name in its message. Without exceptions, it prints that and aborts.
 #ifndef TORCH_PARITY_H
@@ -35,6 +35,7 @@
 #include <locale>
 #include <map>
 #include <optional>
+#include <set>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -557,6 +558,7 @@ class Case {
     const auto [file, member] = locate(name);
     const detail::Subject subject(folder_ / (member.empty() ? file : name));
     std::string content = detail::encode_npy<T>(values, shape);
+    if (member.empty()) uncompared_.insert(file.substr(0, file.size() - 4));
     if (!member.empty()) {  // the archive's other members stay
       auto members = has(name) ? detail::decode_npz(detail::read_file(folder_ / file)) : detail::Members{};
       members[member] = std::move(content);
@@ -578,7 +580,7 @@ class Case {
     return values;
   }
 
-  // Compares an output, in row-major order, with what `parity generate` expects. A failure is printed, and the output is
+  // Compares an output, in row-major order, with what `parity generate` expects. The result is printed. A wrong output is
   // left in the folder, so that `parity check` can name the cause.
   template <class Container, class = decltype(std::declval<const Container&>().data())>
   Comparison compare(const std::string& name, const Container& values) {
@@ -593,23 +595,25 @@ class Case {
   // Takes the memory at `values` for elements of type T.
   template <class T>
   Comparison compare_as(const std::string& name, const void* values, std::size_t count) {
-    const auto expected = read<double>("expected." + name + ".npy"), sigma = read<double>("expected." + name + ".sigma.npy");
-    const detail::Subject subject(folder_ / name);
-    const bool fits = count == expected.data.size();
-    const std::string file = detail::encode_npy<T>(values, fits ? expected.shape : Shape{count});
-    Comparison result;
-    if (fits) {
-      result = detail::compare(detail::decode_npy<double>(file), expected, sigma);
-    } else {
-      result.score = (std::numeric_limits<double>::max)();
-      result.message = std::to_string(count) + " values, expected " + std::to_string(expected.data.size());
-    }
-    result.message = (result ? "PASS " : "FAIL ") + folder_.string() + ": " + name + ": " + result.message;
-    // After a pass too, if an earlier failure has left its output. The folder may be read-only, as on a device.
-    const bool is_left = (!result || has(name)) && detail::try_to_write(folder_ / locate(name).first, file);
-    if (!result && is_left) result.message += ". `parity check` on that folder looks for the cause.";
-    if (!result) std::fprintf(stderr, "%s\n", result.message.c_str());
-    return result;
+    const Shape shape = read<double>("expected." + name + ".npy").shape;
+    return compare_encoded(name, detail::encode_npy<T>(values, count == shape.count() ? shape : Shape{count}));
+  }
+
+  // For a generated case: compares the outputs that were only written. True if there was any output, and all passed.
+  bool passes() {
+    for (const std::string& name : std::set<std::string>(uncompared_))
+      if (has("expected." + name + ".sigma.npy")) compare_encoded(name, detail::read_file(folder_ / locate(name).first));
+    if (!passes_ && !failures_) std::fprintf(stderr, "%s: no output was written or compared\n", folder_.string().c_str());
+    return passes_ && !failures_;
+  }
+
+  // Whether `parity generate` wrote this folder.
+  bool is_generated() const {
+    const auto files = detail::files_in(folder_);
+    return std::any_of(files.begin(), files.end(), [](const std::filesystem::path& file) {
+      const std::string name = file.filename().string();
+      return name.rfind("expected.", 0) == 0 && name.find(".sigma.npy") != name.npos;
+    });
   }
 
   // Whether the array's file exists.
@@ -672,6 +676,28 @@ class Case {
   }
 
  private:
+  // `file` is the content of an .npy file.
+  Comparison compare_encoded(const std::string& name, const std::string& file) {
+    const auto expected = read<double>("expected." + name + ".npy"), sigma = read<double>("expected." + name + ".sigma.npy");
+    const detail::Subject subject(folder_ / name);
+    const auto got = detail::decode_npy<double>(file);
+    Comparison result;
+    if (got.data.size() == expected.data.size()) {
+      result = detail::compare(got, expected, sigma);
+    } else {
+      result.score = (std::numeric_limits<double>::max)();
+      result.message = std::to_string(got.data.size()) + " values, expected " + std::to_string(expected.data.size());
+    }
+    result.message = (result ? "PASS " : "FAIL ") + folder_.string() + ": " + name + ": " + result.message;
+    // After a pass too, if an earlier failure has left its output. The folder may be read-only, as on a device.
+    const bool is_left = (!result || has(name)) && detail::try_to_write(folder_ / locate(name).first, file);
+    if (!result && is_left) result.message += ". For the cause, run: parity check " + folder_.string();
+    std::fprintf(stderr, "%s\n", result.message.c_str());
+    uncompared_.erase(name);
+    ++(result ? passes_ : failures_);
+    return result;
+  }
+
   // The file, and the member in it if it is an archive.
   static std::pair<std::string, std::string> locate(const std::string& name) {
     const auto split = name.find(".npz/");
@@ -682,6 +708,8 @@ class Case {
   std::filesystem::path folder_;
   std::map<std::string, int> trace_counts_;
   std::string trace_order_;
+  std::set<std::string> uncompared_;  // the arrays that this object has written
+  int passes_ = 0, failures_ = 0;
 };
 
 // The generated cases at or below a folder, in order. If there is none, that is a failure.
@@ -691,27 +719,28 @@ inline std::vector<Case> cases(const std::filesystem::path& folder) {
     const auto here = pending.back();
     pending.pop_back();
     const auto files = detail::files_in(here);
-    bool is_case = false;
     for (auto file = files.rbegin(); file != files.rend(); ++file) {
       const std::string name = file->filename().string();
       std::error_code unreachable;
       if (name[0] != '.' && std::filesystem::is_directory(*file, unreachable)) pending.push_back(*file);
-      is_case = is_case || (name.rfind("expected.", 0) == 0 && name.find(".sigma.npy") != name.npos);
     }
-    if (is_case) found.emplace_back(here);
+    if (Case(here).is_generated()) found.emplace_back(here);
   }
   if (found.empty()) detail::fail(folder.string() + ": there is no generated case. Run `parity generate`.");
   return found;
 }
 
 // The whole main() of a sweep's subject. `compute(Case&)` writes the outputs, and may return parity::unsupported. It is
-// called for the folder in argv[1] or, under --persistent, for each folder that comes on standard input.
+// called for the folder in argv[1] or, under --persistent, for each folder that comes on standard input. For a generated
+// case it also compares the outputs, and returns 1 if one is wrong.
 template <class Compute>
 int serve(int argc, char** argv, Compute compute) {
   const auto run = [&](const std::string& folder) -> int {
     Case c(folder);
-    if constexpr (std::is_void_v<decltype(compute(c))>) return compute(c), 0;
-    else return compute(c);
+    int status = 0;
+    if constexpr (std::is_void_v<decltype(compute(c))>) compute(c);
+    else status = compute(c);
+    return status == 0 && c.is_generated() && !c.passes() ? 1 : status;
   };
   if (argc > 1) return run(argv[1]);
   for (std::string folder; std::getline(std::cin, folder);) {

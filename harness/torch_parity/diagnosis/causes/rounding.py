@@ -26,16 +26,24 @@ def _one_narrow_step(case: Case, name: str) -> Iterator[Variant]:
     def result(step: Step, *arguments: Any) -> Any:
         return narrow(step(*arguments))
 
+    def operands(step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return step(narrow(x), narrow(weight), bias)
+
+    def matrix(step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return step(x, narrow(weight), bias)
+
     choices: list[tuple[str, Step, Step]] = []
-    if case.model.has_projections:
+    survey = case.model.survey
+    if case.model.has_projections and (survey is None or steps.linear in survey.paths):
         choices += [
-            ("the operands of linear layers", steps.linear, lambda step, x, w, bias: step(narrow(x), narrow(w), bias)),
-            ("the weight matrices", steps.linear, lambda step, x, w, bias: step(x, narrow(w), bias)),
+            ("the operands of linear layers", steps.linear, operands),
+            ("the weight matrices", steps.linear, matrix),
             ("the results of linear layers", steps.linear, result),
-            ("the parameters", steps.parameter, result),
         ]
+    choices.append(("the inputs", steps.load, result))
+    if case.model.has_projections:
+        choices.append(("the parameters", steps.parameter, result))
     choices += [
-        ("the inputs", steps.load, result),
         ("the keys and values", steps.share_heads, result),
         ("the queries, keys and values", steps.split_heads, result),
         ("the scores", steps.score, result),

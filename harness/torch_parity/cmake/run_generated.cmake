@@ -1,0 +1,23 @@
+# One generated case's test: runs PROGRAM on the folder CASE. It prints "ok", "skipped" or "fail", and then the output.
+execute_process(COMMAND ${PROGRAM} "${CASE}" RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
+file(STRINGS "${CASE}/parity.toml" known_failure REGEX "^[ \t]*known_failure[ \t]*=[ \t]*[\"'][^\"']")
+
+# The status alone proves nothing: a program may never compare, or lose its assert to NDEBUG.
+set(verdict fail)
+if(status STREQUAL "77")
+  set(verdict skipped)
+elseif("\n${output}" MATCHES "\nFAIL ")
+  if(known_failure AND status MATCHES "^[01]$")
+    set(verdict ok)
+    string(APPEND output "It fails as expected: ${known_failure}")
+  endif()
+elseif(NOT status STREQUAL "0")
+  string(APPEND output "The program failed: ${status}")
+elseif(NOT "\n${output}" MATCHES "\nPASS ")
+  string(APPEND output "The program compared nothing. Use parity::serve, or print a line that starts with PASS or FAIL.")
+elseif(known_failure)
+  string(APPEND output "It passes, but parity.toml has ${known_failure}. Delete that.")
+else()
+  set(verdict ok)
+endif()
+message("${verdict}\n${output}")
