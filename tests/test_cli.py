@@ -28,7 +28,7 @@ def test_a_failure_leads_with_what_to_do(parity):
     done = parity("check", wrong().write("gelu"))
     title, cause, fix, _, figures, *_ = done.out.splitlines()
     assert done.status == 1
-    assert title == "FAIL gelu  (encoder_layer, float32, B=3 L=5 E=8 H=2)"
+    assert title == "FAIL gelu  (encoder_layer, float32, batch=3 query_len=5 embed_dim=8 num_heads=2)"
     assert "tanh approximation" in cause
     assert 'set activation = "gelu_tanh"' in fix
     assert "x rounding noise   worst at [" in figures

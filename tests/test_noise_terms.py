@@ -119,6 +119,14 @@ def values_that_are_summed_in_float16():
     return computed(made, attention=attention)
 
 
+@needs(ForwardNoise, "_narrow_value_sum_error")
+def values_that_are_summed_in_a_stated_narrower_type():
+    def attention(q, k, v):
+        return loop_product(scores(q, k).softmax(-1), v.mT, torch.float16)
+
+    return computed(drawn(key_len=100, value_accumulator="float16"), attention=attention)
+
+
 # Softmax and rotary positions
 
 

@@ -107,12 +107,8 @@ def _shape_error(slots: list[Slot], weights: Weights, sizes: Sizes) -> CaseError
         if expected != shape:
             break
     remedy = "Export it again."
-    firm = {axis for one in slots if weights.shape(one.name) == weights.shape(one.name)[::-1] for axis in one.axes}
-    if (
-        len(shape) == 2
-        and expected[1] == shape[0] != shape[1]
-        and (expected[0] == shape[1] or slot.axes[0] not in firm)
-    ):
+    fits_reversed = len(shape) == 2 and expected[1] == shape[0] != shape[1]
+    if fits_reversed and (expected[0] == shape[1] or _firm_lengths(slots, weights, slot.axes[0]) <= {shape[1]}):
         expected = shape[::-1]
         remedy = (
             'If all matrices are transposed, set weight_layout to "in_out" or "out_in". If only the shapes are '
@@ -123,3 +119,12 @@ def _shape_error(slots: list[Slot], weights: Weights, sizes: Sizes) -> CaseError
         f"{stored.origin} has the shape {list(stored.shape)}, which gives {slot.name} {list(shape)}{axes}; the inputs "
         f"and the other weights need {list(expected)}. {remedy}"
     )
+
+
+def _firm_lengths(slots: list[Slot], weights: Weights, wanted: Axis) -> set[int]:
+    """Of this axis, in the vectors and square matrices, which cannot have been reversed."""
+    lengths = set()
+    for slot in slots:
+        if (shape := weights.shape(slot.name)) == shape[::-1]:
+            lengths |= {length for axis, length in zip(slot.axes, shape, strict=True) if axis == wanted}
+    return lengths

@@ -67,6 +67,7 @@ class _Shrinker:
     def steps(self) -> Iterator[None]:
         keys = [key for key in dict.fromkeys([*_FIRST, *self._space.options]) if key in self._space.options]
         keys = [key for key in keys if key != "values"]  # telling values stay until the end
+        self._make_clearer()
         before = None
         while before is not self.smallest:
             before = self.smallest
@@ -83,6 +84,12 @@ class _Shrinker:
             simplest = self._space.options["values"][0]
             if simplest != self.smallest.choice["values"] and self._is_passing({"values": simplest}, may_shrink=True):
                 self.neighbours["values"] = simplest
+
+    def _make_clearer(self) -> None:
+        """The first failure may be faint only because of its values, such as small ones."""
+        if self._least_score < CLEAR_SCORE:
+            others = self._outcomes(self._draws({}, len(self._space.value_styles()) + 1)[1:])
+            self._takes(max([self.smallest, *(one for one in others if one.failed)], key=lambda one: one.score))
 
     @property
     def _sizes(self) -> list[str]:
