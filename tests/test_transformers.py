@@ -173,3 +173,14 @@ def test_reference_and_audit(parity, tmp_path):
     case(tmp_path, "BertModel")
     caught = {one["cause"]: one["caught"] for one in parity("audit", ".", "--json").json["causes"]}
     assert (caught["activation"], caught["norm-dropped"], caught["mask-ignored"]) == (True, True, False)
+
+
+@pytest.mark.parametrize("name", ["Qwen3ForCausalLM", "GPT2LMHeadModel"])
+def test_last_logits_that_are_padding_are_no_pass(name, tmp_path):
+    model = tiny(name)
+    inputs = {"input_ids": torch.full((2, 5), 5), "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])}
+    logits = outputs_of(model, inputs, "float32", False)["logits"][:, -1].clone()
+    logits[1] = 0
+    result = torch_parity.check(save(tmp_path, model, inputs | {"logits": logits}))
+    assert result.status == "inconclusive"
+    assert "in sample 1 those are padding" in str(result)

@@ -1,6 +1,9 @@
 """What a check of a case leaves unchecked, in the words of its result."""
 
+import numpy as np
+
 from .model import Case
+from .outputs import Rows
 
 ROWS_LEFT_OUT = "some rows were left out, because they are padded or see no key"
 LAST_TOKEN_ONLY = "only the last token was compared"
@@ -31,6 +34,12 @@ def gaps(case: Case) -> tuple[str, ...]:
             "and later layers spread that to every other row. Let each query see a key, such as its own, or hide that "
             "token from the other queries too."
         )
+    for output in case.outputs:
+        if output.first_row and output.rows and (sample := _sample_with_padded_end(case, output.rows)) is not None:
+            found.append(
+                f"{output.name} holds only the last positions, and in sample {sample} those are padding, so nothing of "
+                "it is compared. Export all positions, or pad on the left."
+            )
     depth = len(case.stack.layers)
     reaches_end = any(
         output.is_final or output.is_gradient or (output.role == "tokens" and output.depth == depth)
@@ -42,3 +51,10 @@ def gaps(case: Case) -> tuple[str, ...]:
             'finish? Export "y" too or, if you mean to stop there, set partial_outputs = true.'
         )
     return tuple(found)
+
+
+def _sample_with_padded_end(case: Case, rows: Rows) -> int | None:
+    """One that has tokens, but none among the exported rows."""
+    unseen, empty = (flags.reshape(len(flags), -1).all(-1) for flags in (rows.left_out, case.rows.left_out))
+    samples = np.flatnonzero(unseen & ~empty)
+    return int(samples[0]) if samples.size else None

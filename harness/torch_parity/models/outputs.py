@@ -38,6 +38,8 @@ class Output(NamedTuple):
     averaged: bool = False  # over the heads
     first_row: int = 0  # above 0 for the last steps of a decoding
     depth: int | None = None  # for a hidden state or an attention map of a stack: how many layers have run by then
+    masked: Array | None = None  # the elements that hold a mask's large constant, which says nothing of the others
+    holds_lowest: bool = False  # that constant is -inf, or the lowest number of the type
 
     @property
     def is_gradient(self) -> bool:
@@ -51,6 +53,12 @@ class Output(NamedTuple):
     def compared(self) -> Array | None:
         """Which elements are compared, in a shape that broadcasts to the canonical one. None for all."""
         return None if self.rows is None else ~self.rows.left_out
+
+    def unmasked(self, sizes: Array) -> Array:
+        """With the usual size of the other elements in place of the masked ones."""
+        if self.masked is None or self.masked.all():
+            return sizes
+        return np.where(self.masked, np.median(sizes[~self.masked]), sizes)
 
     def leaving_out(self, rows: Rows) -> "Output":
         """`rows` are a case's."""

@@ -29,7 +29,7 @@ from ..verdict.expectation import Expectation
 from ..verdict.judge import INCONCLUSIVE_SHARE, LOST_ROW_SHARE, RMS_Z, uses_allclose
 from ..verdict.scale import token_rms
 
-_WHERE_ARRAYS_WERE = ("include", "ignore", "names", "raw", "known_failure")
+_WHERE_ARRAYS_WERE = ("include", "ignore", "names", "raw")
 
 
 class Source(NamedTuple):
@@ -142,7 +142,12 @@ def expected_arrays(case: Case) -> dict[str, Array] | None:
         compared = np.broadcast_to(True if output.compared is None else output.compared, exact.shape)
         if not np.isfinite(exact + sigma).all() or not compared.any():
             return None
-        if not output.is_gradient and _is_too_noisy(case, exact * compared, sigma * compared):
+        if output.holds_lowest:
+            raise CaseError(
+                f"{output.name} holds -inf or its type's lowest number, which a native test cannot compare."
+            )
+        sizes, noise = (output.unmasked(np.abs(values)) * compared for values in (exact, sigma))
+        if not output.is_gradient and _is_too_noisy(case, sizes, noise):
             return None
         if output.rows:
             exact, sigma = np.where(output.rows.may_be_nan, np.nan, exact), np.where(compared, sigma, np.inf)

@@ -133,7 +133,7 @@ class Expectation:
         sigma = np.sqrt(self._squares[output.name] / self._runs)
         floor = _row_floor(output, sigma)
         if output.role == "tokens" and self._runs < STEADY_RUNS:
-            floor = floor * np.maximum(1, usual_channel_ratios(sigma, floor))
+            floor = floor * np.maximum(1, usual_channel_ratios(output.unmasked(sigma), floor))
         if output.role == "weight gradient":  # its rows are no tokens: all sum over the same ones
             floor = np.maximum(floor, token_rms(sigma.reshape(-1)))
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
@@ -159,4 +159,4 @@ def _row_floor(output: Output, sizes: Array) -> Array:
     """An element that is small by chance was summed from terms like its neighbours', and errs as they do."""
     if output.role in ("attention", "weight gradient"):  # such rows may be mostly zeros, and have no outliers
         return token_rms(sizes)
-    return ordinary_rms(sizes)
+    return ordinary_rms(output.unmasked(sizes))

@@ -95,7 +95,7 @@ def judge(
         if not expectation.changes and not math.isfinite(exact.sum()):
             raise CaseError(
                 f"torch's own {output.name} is not finite in float64, so nothing can be compared. "
-                "Check the sizes of the weights and inputs, and layer_norm_eps."
+                "Check the weights and inputs for values that overflow, or that make it divide by zero."
             )
         if given is None:
             settled[output.name] = Comparison(output, "fail", math.inf)
@@ -158,7 +158,7 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
     vague: set[str] = set()
     for one in comparisons:
         if one.status == "pass" and one.error is not None:
-            error, size = _without_outliers(one.output, one.error, _compared_sizes(expectation, one.output))
+            error, size = _without_outliers(one.output, live_error(one), _compared_sizes(expectation, one.output))
             group = _group(one.output)
             errors[group] = errors.get(group, 0) + float(np.square(error).sum())
             sizes[group] = sizes.get(group, 0) + float(np.square(size).sum())
@@ -176,6 +176,13 @@ def _mark_inconclusive(expectation: Expectation, comparisons: list[Comparison]) 
     return [one._replace(status="inconclusive") if is_vague(one) else one for one in comparisons]
 
 
+def live_error(comparison: Comparison) -> Array:
+    """Without the rounding of a mask's constant."""
+    error, masked = comparison.error, comparison.output.masked
+    assert error is not None
+    return error if masked is None else np.where(masked, 0, error)
+
+
 def _has_vague_part(case: Case, error: Array, sizes: Array) -> bool:
     """Whether one row, or one head or sample, is so far off that it could be anything, however right the others are."""
     errors, squares = np.square(error).mean(-1), np.square(sizes).mean(-1)
@@ -189,7 +196,7 @@ def _has_vague_part(case: Case, error: Array, sizes: Array) -> bool:
 
 
 def _compared_sizes(expectation: Expectation, output: Output) -> Array:
-    sizes: Array = np.abs(expectation.exact[output.name])
+    sizes = output.unmasked(np.abs(expectation.exact[output.name]))
     compared = output.compared
     return sizes if compared is None else sizes * compared
 
@@ -234,6 +241,6 @@ def summarize(expectation: Expectation, comparison: Comparison) -> OutputResult:
             f"{word} {i}" for word, i in zip(output.axes, places, strict=False) if word and "axis-" not in word
         )
         detail = f"worst at {index}{f' ({axes})' if axes else ''}: {got:.{digits}g}, expected {expected:.{digits}g}"
-    energy = np.square(error).sum()
+    energy = np.square(live_error(comparison) if status == "pass" else error).sum()
     relative = math.sqrt(energy / np.square(_compared_sizes(expectation, output)).sum()) if energy else 0.0
     return OutputResult(output.name, status, score, float(np.abs(error).max()), relative, detail)

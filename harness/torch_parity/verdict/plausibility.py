@@ -6,7 +6,7 @@ from ..formats.precision import FORMATS
 from ..numerics.int8 import LARGEST
 from ..settings.keys import Settings
 from .expectation import Expectation
-from .judge import Comparison, uses_allclose
+from .judge import Comparison, live_error, uses_allclose
 from .scale import token_rms
 
 # Deep pretrained models turn one float32 rounding into a few hundred. This many is 0.1% of the output.
@@ -35,12 +35,12 @@ def implausible_noise(expectation: Expectation, comparisons: list[Comparison]) -
         stored = FORMATS[output.stored.type].roundoff if output.stored else 0
         limit = min(MOST_SHARE, MOST_ROUNDINGS * max(_unit(case.settings), stored, FORMATS["float32"].roundoff ** 2))
         compared = np.broadcast_to(True if output.compared is None else output.compared, one.error.shape).any(-1)
-        sizes = token_rms(expectation.exact[output.name])[compared]
+        sizes = token_rms(output.unmasked(np.abs(expectation.exact[output.name])))[compared]
         if not sizes.any():
             continue
         sizes = np.maximum(sizes, np.sqrt(np.square(sizes).mean()) / 2)  # a row may be small by chance
-        noise = np.median(token_rms(expectation.best_level().sigma[output.name])[compared] / sizes)
-        share = max(float(noise), float((token_rms(one.error)[compared] / sizes).max()))
+        noise = np.median(token_rms(output.unmasked(expectation.best_level().sigma[output.name]))[compared] / sizes)
+        share = max(float(noise), float((token_rms(live_error(one))[compared] / sizes).max()))
         if not share <= limit:
             return output.name, (
                 f"{case.torch_oracle} turns {case.settings.precision} rounding into noise of {share:.2g} times the "

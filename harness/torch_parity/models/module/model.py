@@ -11,8 +11,9 @@ from ...numerics.run import Run
 from ..evaluate import NAMED
 from ..model import ARITHMETIC_KEYS, Case, Model, Part
 from ..outputs import Output
+from .masked import lowest_value
 from .outputs import canonical_shape
-from .program import Program, execute
+from .program import Program, execute, has_fractions
 
 WEIGHED = "outputs with a gradient"  # all of them, in one vector
 
@@ -20,9 +21,10 @@ WEIGHED = "outputs with a gradient"  # all of them, in one vector
 @dataclass(eq=False)
 class ModuleModel(Model):
     program: Program
-    data: set[str]  # the inputs that get noise
+    data: set[str]  # the inputs whose results get noise
     first_outputs: dict[str, Tensor] = field(default_factory=dict)  # of the survey, which was an exact run
     weighed: tuple[str, ...] = ()  # the outputs whose upstream gradients the case has
+    masked: set[str] = field(default_factory=set)  # the outputs that hold -inf, or the lowest number of their type
 
     keys = ARITHMETIC_KEYS
     has_projections = has_layers = True
@@ -32,7 +34,7 @@ class ModuleModel(Model):
         self.kind, self.title, self.survey, self.preset = self.program.kind, self.program.name, self.program.survey, {}
 
     def gets_noise(self, name: str, values: Array) -> bool:
-        return name in self.data
+        return name in self.data and has_fractions(values)
 
     def forward(
         self, case: Case, run: Run, inputs: dict[str, Tensor], wanted: set[str], dtype: torch.dtype, *, oracle: bool
@@ -40,6 +42,8 @@ class ModuleModel(Model):
         is_plain = oracle and not run.patches and run.tap is None and not case.wants_gradients
         outputs = self.first_outputs if is_plain else execute(self.program, run, inputs, self.data, dtype).outputs
         values = {name: value.reshape(canonical_shape(tuple(value.shape))) for name, value in outputs.items()}
+        for name in self.masked & values.keys():
+            values[name] = values[name].clamp_min(lowest_value(case.settings.precision))
         if WEIGHED in wanted:
             values[WEIGHED] = torch.cat([outputs[name].flatten() for name in self.weighed])
         return values

@@ -26,7 +26,7 @@ MOST_LAYERS = 2000  # each takes a millisecond to build, before any weight is mi
 _REMOVED_KEYS = re.compile(r"_?(attn|experts)_implementation\w*|auto_map|transformers_weights|use_pretrained_backbone")
 _REMOVED_KEYS_TOO = ("return_dict", "output_attentions", "output_hidden_states", "dtype", "torch_dtype", "use_kernels")
 OWN_CODE = "config.json points to the model's own code, which was not run; transformers' class stood in for it"
-_NO_INPUTS = ("labels", "past_key_values")
+NO_INPUTS = ("labels", "past_key_values")
 
 
 def pretrained_program(config: Config, arrays: list[Stored], stated: Stated) -> Program:
@@ -36,7 +36,7 @@ def pretrained_program(config: Config, arrays: list[Stored], stated: Stated) -> 
     kind = _model_class(transformers, config)
     name, accepted = kind.__name__, list(inspect.signature(kind.forward).parameters)[1:]
     left = by_name(arrays, stated)
-    inputs = {key: _as_input(key, left.pop(key)) for key in accepted if key in left and key not in _NO_INPUTS}
+    inputs = {key: _as_input(key, left.pop(key)) for key in accepted if key in left and key not in NO_INPUTS}
     if not inputs:
         message = f"The case has none of the inputs of {name}, such as {kind.main_input_name}. Export them."
         if config.problem:

@@ -1,6 +1,7 @@
 """A reference that is ready to be called, and one call of it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ...formats.precision import Array
 from ...formats.stored import Stored
+from ...numerics.lowering.limits import limits_of
 from ...numerics.lowering.marks import CONSTANT, DATA, Mark, marked
 from ...numerics.lowering.mode import Lowering
 from ...numerics.lowering.modules import lowered
@@ -40,8 +42,8 @@ class Outcome:
     drew_random_numbers: bool
 
 
-def is_data(values: Array) -> bool:
-    """Whole numbers are positions or a mask, even if they are stored as floats. Noise would break them."""
+def has_fractions(values: Array) -> bool:
+    """Whole numbers may be positions or a mask, even if they are stored as floats. Noise would break them."""
     return values.dtype.kind not in "biu" and bool((values != values.round()).any())
 
 
@@ -53,20 +55,31 @@ def execute(
     dtype: torch.dtype,
     *,
     surveying: bool = False,
+    limits: torch.dtype | None = None,
 ) -> Outcome:
-    """`data` names the inputs that get noise."""
+    """`data` names the inputs whose results get noise. `limits` is the type that `torch.finfo` describes."""
+    limits = limits or (torch.float64 if run.case_settings.precision == "float64" else torch.float32)
     lowering = Lowering(run, dtype, program.marks, program.survey if surveying else None)
-    # The copies keep the case's arrays from a reference that writes to its arguments.
-    given = {name: marked(x.clone(), DATA if name in data else CONSTANT) for name, x in inputs.items()}
-    with lowered(program.module, lowering, program.survey) as layers_by_input:
-        with lowering.paused():
-            random_state = torch.get_rng_state()
-        returned = {name: value for name, value in program.call(given).items() if isinstance(value, Tensor)}
-        with lowering.paused():
-            outputs = {name: lowering.resolved(value) for name, value in returned.items()}
-            drew = not torch.equal(random_state, torch.get_rng_state())
+    with _counting_writes(), limits_of(limits, program.survey):
+        # The copies keep the case's arrays from a reference that writes to its arguments.
+        given = {name: marked(x.clone(), DATA if name in data else CONSTANT) for name, x in inputs.items()}
+        with lowered(program.module, lowering, program.survey) as layers_by_input:
+            with lowering.paused():
+                random_state = torch.get_rng_state()
+            returned = {name: value for name, value in program.call(given).items() if isinstance(value, Tensor)}
+            with lowering.paused():
+                outputs = {name: lowering.resolved(value) for name, value in returned.items()}
+                drew = not torch.equal(random_state, torch.get_rng_state())
     layers = {name: layers_by_input[id(value)] for name, value in returned.items() if id(value) in layers_by_input}
     return Outcome(outputs, layers, drew)
+
+
+@contextlib.contextmanager
+def _counting_writes() -> Iterator[None]:
+    """Inference mode keeps no count of the writes to a tensor, which its mark depends on."""
+    needs_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+        yield
 
 
 def flattened(name: str, value: Any) -> dict[str, Any]:

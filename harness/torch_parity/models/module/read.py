@@ -1,45 +1,50 @@
 """Makes a case of a program and its arrays. A first run shows which outputs it has, and what it is made of."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 
-from ...errors import CaseError, blaming, did_you_mean
+from ...errors import CaseError, did_you_mean
 from ...formats.precision import FORMATS, Array
 from ...formats.stored import Stored, as_floats, check_finite
 from ...naming.names import GRADIENT, skipping_advice
 from ...naming.structure import Layer, Stack
-from ...numerics.host import shielded
 from ...numerics.lowering.survey import Survey
 from ...numerics.masks import Mask
-from ...numerics.run import Run
 from ...settings.keys import Settings
 from ...settings.stated import Stated
 from ..contents import check_complete, filled, forward_order
 from ..infer_precision import infer_precision
 from ..model import Case, Dimensions
 from ..outputs import Output, Rows
-from ..tensors import Tensors, to_tensor
 from ..weights import Parameter, Weights
+from .first_run import first_run, run_exactly, with_own_limits
+from .masked import with_masked_elements
 from .model import WEIGHED, ModuleModel
-from .outputs import Offered, plain_output
-from .program import Outcome, Program, execute, is_data
+from .outputs import Offered, canonical_shape, plain_output
+from .pretrained import NO_INPUTS
+from .program import Program, has_fractions
 
 
 def read_case(program: Program, stated: Stated, *, every_output: bool) -> Case:
     model = ModuleModel(program, set())
     settings = model.settings({key: statement.value for key, statement in stated.items()})
     inputs = {name: _input(stored, settings.precision) for name, stored in program.inputs.items()}
-    model.data = {name for name, values in inputs.items() if is_data(values) or GRADIENT + name in program.others}
+    model.data = _data(program, inputs)
     weights = Weights(_parameters(program, settings.precision), keeps_types=True)
-    outcome, doubt = _first_run(model, settings, weights, inputs)
+    run = functools.partial(run_exactly, model, weights, inputs)
+    outcome, doubt = first_run(program, functools.partial(run, settings))
     model.first_outputs = outcome.outputs
     offered = Offered(program, outcome, inputs)
     outputs, upstream = _take_outputs(model, offered, settings.precision, every_output)
     if not settings.precision:
         settings = settings._replace(precision=infer_precision(outputs, _input_types(program, model.data)))
+    if program.survey.reads_small_limits:
+        model.first_outputs, of_limits = with_own_limits(program, outcome, run, settings)
+        doubt = doubt or of_limits
+    outputs = [_with_masked_elements(model, output, settings.precision) for output in outputs]
     dims = _dimensions(program, outputs)
     mask = _typical_mask(program.survey, dims)
     return Case(
@@ -85,43 +90,24 @@ def _parameters(program: Program, precision: str) -> dict[str, Parameter]:
     return parameters
 
 
-def _first_run(
-    model: ModuleModel, settings: Settings, weights: Weights, inputs: dict[str, Array]
-) -> tuple[Outcome, str]:
-    """Also says why the reference cannot judge anything, if it cannot."""
-    program = model.program
-
-    def once(surveying: bool) -> Outcome:
-        tensors = Tensors(weights, 0)
-        run = Run(settings, weights.parameters, lambda name: tensors.get(name, torch.float64), {})
-        given = {name: to_tensor(values, torch.float64) for name, values in inputs.items()}
-        shapes = ", ".join(f"{name} {list(values.shape)}" for name, values in inputs.items())
-        with blaming(f"{program.name} cannot run on {shapes or 'no input'}", "Check the inputs."):
-            if not surveying:
-                torch.rand(1)  # so that this run draws other numbers
-            return execute(program, run, given, model.data, torch.float64, surveying=surveying)
-
-    with shielded(), torch.random.fork_rng(devices=[]):
-        first = once(surveying=True)
-        if not first.outputs:
-            raise CaseError(f"{program.name} returns no tensor, so there is nothing to compare.")
-        if not (program.is_users or first.drew_random_numbers):
-            return first, ""
-        second = once(surveying=False)
-    if all(_agree(value, second.outputs.get(name)) for name, value in first.outputs.items()):
-        return first, ""
-    return first, (
-        f"{program.name} is not deterministic: two runs on the same inputs give different outputs, so no output is "
-        "the right one. Take its random numbers or its state as inputs."
-    )
+def _data(program: Program, inputs: Mapping[str, Array]) -> set[str]:
+    """The inputs whose results get noise. Whole numbers are positions or a mask, unless they are the first: pixels."""
+    data = {name for name, values in inputs.items() if has_fractions(values) or GRADIENT + name in program.others}
+    first = next(iter(inputs), None)
+    if first is not None and (inputs[first].dtype.kind == "f" or program.inputs[first].type == "uint8"):
+        data.add(first)
+    return data
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor | None) -> bool:
-    """Threads may add in another order from one run to the next."""
-    if second is None or first.shape != second.shape:
-        return False
-    room = 1e-12 * float(first.nan_to_num(0, 0, 0).abs().max()) if first.is_floating_point() and first.numel() else 0
-    return torch.allclose(first, second, rtol=0, atol=room, equal_nan=True)
+def _with_masked_elements(model: ModuleModel, output: Output, precision: str) -> Output:
+    exact = model.first_outputs.get(output.keys[0])
+    if exact is None or not output.is_final or not exact.numel():
+        return output
+    values = exact.reshape(canonical_shape(tuple(exact.shape))).numpy()
+    output = with_masked_elements(output, output.select({output.keys[0]: values}), precision)
+    if output.holds_lowest:
+        model.masked.add(output.keys[0])
+    return output
 
 
 def _take_outputs(
@@ -172,6 +158,8 @@ def _unused_error(program: Program, name: str, stored: Stored, known: list[str])
             "If the model uses it, config.json names the wrong class or has the wrong sizes. If it belongs to another "
             "head, such as a pooler, add it to `ignore`."
         )
+    if program.kind == "transformers" and name in NO_INPUTS:
+        return CaseError(f"{stored.origin} is not supported: a model runs without a loss or a cache. {advice}")
     return CaseError(
         f'{stored.origin} is "{name}", which is no weight, input or output of {program.name}.'
         f"{did_you_mean(name, known)} {advice}"
@@ -180,7 +168,7 @@ def _unused_error(program: Program, name: str, stored: Stored, known: list[str])
 
 def _input_types(program: Program, data: set[str]) -> list[str]:
     """The number types that the computation starts from."""
-    types = [program.inputs[name].type for name in data]
+    types = [program.inputs[name].type for name in data if program.inputs[name].type != "uint8"]
     if not types:
         types = [
             stored.type for stored in [*program.weights.values(), *program.inputs.values()] if stored.type in FORMATS

@@ -32,12 +32,20 @@ def fused(call: Call) -> Tensor | None:
     if not needs_inner_steps(call.run) and not call.is_patched(attend, steps.share_heads, steps.rotated):
         return marked(call.native(), DATA)
     shape = (*q.shape[:-1], v.shape[-1])
-    learned = given if given is not None and given.requires_grad else None
-    mask = _as_mask(None if learned is not None else given, q, k, causal)
+    bias = given if given is not None and (given.requires_grad or _swamps_a_row(given)) else None
+    mask = _as_mask(None if bias is not None else given, q, k, causal)
     q, k, v = _rotated(call, q), _rotated(call, k), _lifted(v)
     run = call.run_with(scale=call.argument(6, "scale"))
-    context = Context(mask, empty_rows_give_zeros=True, bias=None if learned is None else _lifted(learned))
+    context = Context(mask, empty_rows_give_zeros=True, bias=None if bias is None else _lifted(bias))
     return marked(run(attend, run, q, k, v, context).reshape(shape), DATA)
+
+
+def _swamps_a_row(given: Tensor) -> bool:
+    """A row of -1e9 hides nothing in float64, but in float32 its scores are lost when they are rounded with it."""
+    if not given.is_floating_point():
+        return False
+    highest = given.amax(-1)
+    return bool(((highest <= HIDING_BIAS) & (highest > steps.LOWEST_SCORE)).any())
 
 
 def _lifted(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import steps
 from .call import Call
-from .marks import Mark, is_float, mark_of, marked, tensors_in, with_tensors
+from .marks import Mark, is_float, mark_of, marked, tensors_in, version_of, with_tensors
 
 _PRODUCTS = ("mul", "matmul", "bmm", "outer", "einsum")
 _TO_WHOLE_NUMBERS = ("long", "int", "floor", "ceil", "round", "trunc", "bucketize")
@@ -41,7 +41,7 @@ def compute_constant(call: Call) -> Any:
     else:
         result = call.native()
     if is_float(result) and not any(result is operand for operand in operands):
-        marked(result, Mark(angles=angles, again=functools.partial(_in_float32, call)))
+        marked(result, Mark(angles=angles, again=functools.partial(_again, call, _versions(call))))
     return result
 
 
@@ -52,10 +52,20 @@ def _makes_whole_numbers(call: Call) -> bool:
     return (is_cast or call.operator.name in _TO_WHOLE_NUMBERS) and is_float(call.argument(0, "input"))
 
 
+def _versions(call: Call) -> list[int]:
+    return [version_of(x) for x in tensors_in((call.args, call.kwargs))]
+
+
+def _again(call: Call, versions: list[int]) -> Any:
+    """None if an operand has been written to since the call."""
+    return _in_float32(call) if _versions(call) == versions else None
+
+
 def _in_float32(call: Call) -> Any:
     def narrow(x: Tensor) -> Tensor:
         again = mark_of(x).again
-        value: Tensor = again() if again else x
+        value: Tensor | None = again() if again else None
+        value = x if value is None else value
         return value.float() if value.is_floating_point() else value
 
     return call.native_on(narrow)

@@ -26,10 +26,15 @@ class Mark(NamedTuple):
     role: Role = Role.NONE
     root: Tensor | None = None  # of squares
     angles: Tensor | None = None  # [B or 1, L, D/2]: the rotary angles that have gone into it
-    again: Callable[[], Any] | None = None  # computes a constant once more, as torch would in float32
+    again: Callable[[], Any] | None = None  # computes a constant as torch would in float32, or gives None
 
 
 CONSTANT, DATA = Mark(), Mark(is_data=True)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises whenever the tensor, or another view of its memory, is written to."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_marked(tensor: Tensor) -> bool:
@@ -37,11 +42,17 @@ def is_marked(tensor: Tensor) -> bool:
 
 
 def mark_of(value: Any) -> Mark:
-    return getattr(value, _ATTRIBUTE, CONSTANT)
+    if (noted := getattr(value, _ATTRIBUTE, None)) is None:
+        return CONSTANT
+    mark: Mark = noted[0]
+    if noted[1] == version_of(value):
+        return mark
+    # It was written to through another view since, so all that still holds is whether it is data.
+    return DATA if mark.is_data or mark_of(value._base).is_data else CONSTANT
 
 
 def marked(tensor: Tensor, mark: Mark) -> Tensor:
-    setattr(tensor, _ATTRIBUTE, mark)
+    setattr(tensor, _ATTRIBUTE, (mark, version_of(tensor)))
     return tensor
 
 

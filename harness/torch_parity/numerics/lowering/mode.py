@@ -76,6 +76,8 @@ class Lowering(TorchFunctionMode):
         if self._is_paused:
             return function(*args, **kwargs)
         operator = describe(function)
+        if operator.name == "base":  # only `mark_of` asks
+            return function(*args, **kwargs)
         if operator.sort in (Sort.QUESTION, Sort.FACTORY) and args:
             args = (self._stand_in(args[0]), *args[1:])
             if operator.sort is Sort.QUESTION:
@@ -142,6 +144,8 @@ class Lowering(TorchFunctionMode):
             if kwargs.pop("inplace", False)
             else getattr(Tensor, _METHODS.get(operator.name, operator.name), None)
         )
+        if has_data and is_float(target) and target._base is not None:
+            marked(target._base, DATA)
         if has_data and is_float(target) and fresh and (operator.sort is not Sort.EXACT or fresh is function):
             before = marked(target.clone(), mark_of(target))
             result = self._compute(fresh, describe(fresh), (before, *others), kwargs)

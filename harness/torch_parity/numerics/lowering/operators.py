@@ -28,7 +28,7 @@ _NAMES = {
     Sort.QUESTION: """
         shape size dim ndim ndimension numel nelement len dtype device layout stride is_floating_point is_complex
         is_contiguous is_cuda is_cpu is_meta is_nested is_sparse is_quantized requires_grad grad_fn is_leaf hash
-        element_size data_ptr get_device
+        element_size data_ptr get_device version is_inference
     """,
     Sort.CAST: "to type type_as float double half bfloat16 cpu cfloat cdouble",
     Sort.EXACT: """

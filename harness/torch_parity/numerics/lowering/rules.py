@@ -37,13 +37,15 @@ def _passed_on(call: Call) -> Mark:
     marks = [mark_of(operand) for operand in operands]
     data = [mark for mark in marks if mark.is_data]
     angles = next((mark.angles for mark in marks if mark.angles is not None), None)
-    if call.operator.sort in (Sort.EXACT, Sort.CAST) and len(data) == 1:
+    if call.operator.sort is Sort.CAST and len(data) == 1:
         return data[0]._replace(angles=angles)
+    if call.operator.sort is Sort.EXACT and len(data) == 1:  # it may move or replace squares, but not their root
+        return data[0]._replace(angles=angles, root=None)
     name, exponent = call.operator.name, call.argument(1, "exponent")
     is_power = name == "pow" and call.function is not Tensor.__rpow__ and not isinstance(exponent, Tensor)
     is_own_product = name == "mul" and len(operands) == 2 and operands[0] is operands[1]
     if name == "square" or (is_power and exponent == 2) or is_own_product:
-        return Mark(is_data=True, role=Role.SQUARES, root=operands[0])
+        return Mark(is_data=True, role=Role.SQUARES, root=operands[0].clone())  # which may be written to later
     role = Role.SCORES if any(mark.role is Role.SCORES for mark in data) else Role.NONE
     return Mark(is_data=True, role=role, angles=angles)
 
@@ -145,6 +147,8 @@ _RULES = _table(
     ("addmm baddbmm", sums.added_product),
     ("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d einsum dot mv inner", sums.product),
     ("mean sum", sums.mean),
+    ("log_softmax", sums.log_softmax),
+    ("cross_entropy", sums.cross_entropy),
     ("layer_norm rms_norm", _layer_norm),
     ("group_norm instance_norm", _group_norm),
     ("add", _eps),

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .. import steps
 from . import attention
@@ -136,12 +138,37 @@ def mean(call: Call) -> Tensor | None:
     axes = sorted(axis % x.ndim for axis in axes)
     root = mark_of(x).root
     if call.operator.name == "mean" and root is not None and root.shape == x.shape and axes == [x.ndim - 1]:
-        variance = call.run(steps.variance, root, root)
+        variance = call.run(steps.variance, root, root) if call.is_patched(steps.variance) else call.native()
         return marked(variance.reshape(shape), Mark(is_data=True, role=Role.VARIANCE))
     rows = x.movedim(axes, list(range(-len(axes), 0))).reshape(math.prod(shape), -1)
     factor = 1 if call.operator.name == "mean" else rows.shape[-1]
-    role = Role.VARIANCE if root is not None else Role.NONE
+    role = Role.VARIANCE if mark_of(x).role is Role.SQUARES else Role.NONE
     return marked((call.run(steps.mean, rows) * factor).reshape(shape), Mark(is_data=True, role=role))
+
+
+def log_softmax(call: Call) -> Tensor | None:
+    axis = call.argument(1, "dim")
+    return _log_softmax(call, call.argument(0, "input"), axis) if isinstance(axis, int) else None
+
+
+def cross_entropy(call: Call) -> Tensor | None:
+    x, target, options = call.argument(0, "input"), call.argument(1, "target"), dict(call.kwargs)
+    if len(call.args) != 2 or target.is_floating_point() or options.pop("label_smoothing", 0):
+        return None
+    if (logarithms := _log_softmax(call, x, min(1, x.ndim - 1))) is None:
+        return None
+    picked: Tensor = unknown(replace(call, function=functional.nll_loss, args=(logarithms, target), kwargs=options))
+    return picked
+
+
+def _log_softmax(call: Call, x: Tensor, axis: int) -> Tensor | None:
+    """The likeliest class has a result near 0, but the error of a sum near 1."""
+    if not call.is_patched(steps.summed) or not x.ndim or not x.numel():
+        return None
+    shifted = call.run(steps.store, x - x.detach().amax(axis, keepdim=True))
+    total = shifted.exp().sum(axis, keepdim=True)
+    noisy = call.run(steps.summed, call.run(steps.approximate, total), x.shape[axis], lambda: total)
+    return marked(call.run(steps.store, shifted - call.run(steps.approximate, noisy.log())), DATA)
 
 
 def unknown(call: Call) -> Any:

@@ -26,6 +26,7 @@ class Survey:
     activations: dict[str, str] = field(default_factory=dict)  # the modules that write one out, with its name
     shape_keepers: set[str] = field(default_factory=set)  # modules whose result has the shape of their input
     casts_to_float32: bool = False
+    reads_small_limits: bool = False  # such as torch.finfo(x.dtype).eps
     work: float = 0
 
     def note(self, step: Step, path: str, **settings: Any) -> None:
