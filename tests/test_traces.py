@@ -181,3 +181,11 @@ def test_the_header_keeps_the_order_of_the_cpp_examples_traces(tmp_path):
         assert torch_parity.check(folder).diagnosis.traces.step == list(planted.FAULTS)[number]
     names = (folder / "traces.txt").read_text().split()
     assert names[:2] == [json.dumps(7919 * n % 1009) for n in (1, 2)]
+
+
+def test_a_misread_input_is_placed():
+    made = drawn("encoder_layer")
+    x = made.arrays["x"].copy()
+    x[..., -1] = 0
+    result = made.having({"y": made.having({"x": x}).computed().arrays["y"], "trace.read": x}).check()
+    assert 'The first wrong trace is "read", the result of the input x.' in result.message

@@ -76,9 +76,9 @@ def _evaluate(
         Tap(named, feeds, watch, ends_run=len(named) == len(wanted) and not watch) if named or feeds or watch else None
     )
     run = Run(case.settings, case.weights.parameters, lookup, by_step([*case.patches, *patches]), tap=tap)
-    inputs = {name: loaded(name, values) for name, values in case.inputs.items()}
     values: dict[str, Tensor] = {}
     with contextlib.suppress(Finished):
+        inputs = {name: loaded(name, array) for name, array in case.inputs.items()}
         values = case.model.forward(
             case, run, inputs, wanted | {upstream[0]} if upstream else wanted, dtype, oracle=oracle
         )

@@ -20,9 +20,9 @@ from .runner import Runner
 from .space import Choice, Draw
 
 MOST_ATTEMPTS = 2000
-# A shape passes only if this many draws do. One that fails on a tenth of all draws then passes for right a third of
-# the time, and one that fails on half of them almost never.
-DRAWS = 12
+# A shape passes only if this many draws do. One that fails on a tenth of all draws is then taken for right one time in
+# twenty.
+DRAWS = 28
 # A smaller example must keep this share of the highest score so far, up to a score that is clear enough.
 KEPT_SHARE, CLEAR_SCORE = 0.1, 100
 _FIRST = ("num_layers", "batch", "num_heads")  # these make every later attempt cheaper
@@ -147,8 +147,12 @@ class _Shrinker:
             (a, b)
             for a, b in ([] if self.smallest.ran.timed_out else pairs)
             if all(self._is_passing({key: choice[key] + 1}) for key in (a, b))
-            and any(one.failed for one in self._outcomes(self._draws(dict.fromkeys((a, b), choice[a] + 1), DRAWS)))
+            and self._often_fails(dict.fromkeys((a, b), choice[a] + 1))
         )
+
+    def _often_fails(self, change: Choice) -> bool:
+        """A fault that needs luck with the values fails on a few draws of any shape."""
+        return sum(one.failed for one in self._outcomes(self._draws(change, DRAWS))) >= DRAWS / 3
 
     def _draws(self, change: Choice, count: int) -> list[Draw]:
         """The smallest one's own values first, and then others. None if the space has no such example."""

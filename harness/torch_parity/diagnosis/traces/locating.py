@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...formats.precision import FORMATS, Array
-from ...models.evaluate import NAMED, OUTPUT
+from ...models.evaluate import INPUT, NAMED, OUTPUT
 from ...models.model import Case
 from ...models.outputs import Output
 from ...models.tensors import Tensors
@@ -80,7 +80,9 @@ class Locator:
     def _first_placed(self, placed: dict[Trace, Likeness], target: Output) -> tuple[Trace | None, float]:
         order = {name: place for place, name in enumerate(self._lineage.parents)}
         for trace in sorted(placed, key=lambda trace: (order[placed[trace].value], placed[trace].distance)):
-            if (gain := self._gain(trace, placed[trace], target)) < FURTHER:
+            # No step computes an input, and later values resemble it, so it takes proof that one was misread.
+            limit = CLEARLY_NEARER if placed[trace].value.startswith(INPUT) else FURTHER
+            if (gain := self._gain(trace, placed[trace], target)) < limit:
                 return trace, gain
             self.others.add(trace)
         return None, 1
@@ -111,15 +113,21 @@ class Locator:
     ) -> tuple[Trace, Likeness] | None:
         """The guess that helps most, of those up to the first that clearly does."""
         best, least = None, NEARER
-        for trace, name in track(guesses, "placing traces"):
-            if best and least < CLEARLY_NEARER and trace is not best[0] and name != best[1].value:
+        order = {name: place for place, name in enumerate(self._lineage.parents)}
+        # The runs may not last for all layouts, so every value is tried in its likeliest one before any in its second.
+        trials = [
+            (rank, one, name, layout)
+            for one, name in guesses
+            for rank, layout in enumerate(self._layouts_for(one, name))
+        ]
+        for _, trace, name, layout in track(sorted(trials, key=lambda trial: trial[0]), "placing traces"):
+            if self._runs_left <= 0 or least < REPRODUCED:
+                break
+            if best and least < CLEARLY_NEARER and trace is not best[0] and order[name] > order[best[1].value]:
                 continue
-            for layout in self._layouts_for(trace, name):
-                if self._runs_left <= 0 or least < REPRODUCED:
-                    return best
-                likeness = Likeness(name, layout, False, 0, 1)
-                if (gain := self._gain(trace, likeness, target)) < min(least, to_beat.get(trace, 1)):
-                    best, least = (trace, likeness), gain
+            likeness = Likeness(name, layout, False, 0, 1)
+            if (gain := self._gain(trace, likeness, target)) < min(least, to_beat.get(trace, 1)):
+                best, least = (trace, likeness), gain
         return best
 
     def _layouts_for(self, trace: Trace, name: str) -> list[Layout]:
