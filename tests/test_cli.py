@@ -113,7 +113,7 @@ def test_a_check_imports_neither_sympy_nor_dynamo(tmp_path):
     code = "import sys, torch_parity as p; [p.check_all(a) for a in sys.argv[1:]]; print(*sys.modules)"
     modules = set(run(sys.executable, "-c", code, tmp_path, ROOT / "fixtures").split())
     assert "torch_parity.diagnosis.search" in modules
-    assert not modules & {"sympy", "torch._dynamo", "hypothesis", "matplotlib"}
+    assert not modules & {"sympy", "torch._dynamo", "hypothesis", "jinja2"}
 
 
 @pytest.mark.parametrize("name", ["y.npy", "out.safetensors"])

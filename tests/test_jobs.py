@@ -49,5 +49,12 @@ def test_stated_jobs_with_a_report(suite, parity):
     cases = [suite / name for name in ("000", "077x", "133x", "200x")]
     done = parity("check", *cases, "--json", "--jobs=2", "--html=r.html")
     assert done.json == parity("check", *cases, "--json", "--jobs=1").json
-    assert "data:image/png" in Path("r.html").read_text()
+    assert 'class="pictures"' in Path("r.html").read_text()
     assert "1 or more" in parity("check", suite, "--jobs=0").err
+
+
+def test_a_failure_without_a_cause_can_pass_between_processes():
+    made = case()
+    result = made.having({"y": made.arrays["y"] ** 3}).check()
+    assert not result.explanations
+    assert pickle.loads(pickle.dumps(result)) == result

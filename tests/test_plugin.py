@@ -95,7 +95,7 @@ def test_xdist_with_junit_and_the_report(project):
     assert scores["mha/good"] <= 1 < scores["mha/wrong"]
     page = (project.path / "r.html").read_text()
     assert "2 passed, 1 failed" in page
-    assert "data:image/png" in page
+    assert 'class="pictures"' in page
 
 
 def test_nothing_is_collected_or_imported_unasked(project):

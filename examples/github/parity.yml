@@ -20,7 +20,7 @@ jobs:
       - name: Install
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "./third_party/torch-parity[report]"
+          pip install ./third_party/torch-parity
       - name: Build and export
         run: |
           cmake -S . -B build

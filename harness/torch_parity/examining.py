@@ -124,6 +124,7 @@ def examine(path: str, case: Case, options: Options, tokens_file: str | None, lo
         model=case.model.title,
         precision=case.settings.precision,
         shape=case.model.sizes(case),
+        size=case.work,
         oracle=case.torch_oracle or "equations",
         rule="allclose" if uses_allclose(case) else "noise",
         rows_left_out=int(case.rows.left_out.any(1).sum()),
@@ -141,7 +142,11 @@ def examine(path: str, case: Case, options: Options, tokens_file: str | None, lo
             status = "inconclusive"
         diagnosis = _diagnosis(case, found, options, load)
         if status in options.pictured:
-            evidence = gather(failure[0].case, failure[1], tokens_file) if failure else gather(case, [], tokens_file)
+            cause = diagnosis.explanations[0].changes if diagnosis.explanations else ()
+            wrong = (failure[0].case, failure[1]) if failure else None
+            evidence = gather(case, found.outputs, wrong, cause, tokens_file)
+    if diagnosis.explanations:
+        diagnosis = replace(diagnosis, explanations=tuple(replace(one, changes=()) for one in diagnosis.explanations))
     wrong_part = (
         failure[0].case.part
         if failure and not diagnosis.only_dump and (len(parts) > 1 or case.model.survey)

@@ -15,6 +15,7 @@ from ..progress import say, track
 from ..report import baseline, junit
 from ..report.as_json import cases_json
 from ..report.github import report_to_github
+from ..report.groups import format_groups, member
 from ..report.result_files import write_result_files
 from ..report.summary import format_notes, format_summary
 from ..results.cases import Result, format_result
@@ -27,28 +28,29 @@ if TYPE_CHECKING:
 
 
 def check(arguments: Namespace) -> int:
-    folders, painter = find_cases(arguments.paths, stated(arguments)), None
+    folders, painter, page = find_cases(arguments.paths, stated(arguments)), None, None
     earlier = _prepare(arguments, folders)
     if arguments.html:
-        from ..report import html  # an extra
+        from ..report import html  # and with it Jinja, which other runs do not need
 
         html.check_destination(arguments.html)
-        painter = html.Painter(arguments.maps)
-    results, entries, grown = [], [], []
+        painter = html.Painter(arguments.maps, html.repeating_options(arguments.set, arguments.references))
+        page = html.Page()
+    results, grown = [], []
     for result in _results(arguments, folders, painter):
         grown += (own := baseline.grown(earlier, result, arguments.baseline_factor))
         if own and arguments.fail_on_baseline:
             result = replace(
                 result, status="fail", error=f"It is within the noise, but {own[0]} since {arguments.baseline}."
             )
-        if painter:
-            entries.append(painter.entry(result))
+        if painter and page:
+            page.add(painter.entry(result))
         results.append(replace(result, evidence=None) if result.evidence else result)
         if not arguments.json and (arguments.verbose or not result.is_as_expected):
             say(format_result(result, **style(arguments)) + "\n")
     _report(arguments, results, grown)
-    if painter:
-        html.write_page(arguments.html, entries)
+    if page:
+        page.write(arguments.html)
         print(f"report: {printable(arguments.html)}", file=sys.stderr)
     return max(0 if result.is_as_expected else EXIT_CODES[result.status] for result in results)
 
@@ -72,10 +74,12 @@ def _results(arguments: Namespace, folders: list[Folder], painter: "Painter | No
     options = Options(arguments.diagnose, verbose=arguments.verbose)
     jobs = arguments.jobs or (default_jobs(len(folders)) if arguments.owns_process else 1)
     in_jobs = options._replace(only_small=not arguments.jobs)  # unasked, several large cases might not fit in memory
+    if painter:  # only this process knows how many passes have been drawn
+        in_jobs = in_jobs._replace(pictured=("fail",))
     with closing(check_in_jobs(folders, in_jobs, min(jobs, len(folders)), fork=arguments.owns_process)) as early:
         for folder, result in zip(track(folders, "checking"), early, strict=False):
             asked = painter.asking(options) if painter else options
-            yield check_folder(folder, asked) if result is None or result.status in asked.pictured else result
+            yield check_folder(folder, asked) if result is None or (result and "pass" in asked.pictured) else result
 
 
 def _report(arguments: Namespace, results: list[Result], grown: list[baseline.Growth]) -> None:
@@ -86,7 +90,7 @@ def _report(arguments: Namespace, results: list[Result], grown: list[baseline.Gr
     else:
         notes = [] if arguments.verbose else format_notes((one.path, one.notes) for one in results if one)
         less_accurate = [printable(f"less accurate: in {growth.path}, {growth}") for growth in grown]
-        print(*notes, *less_accurate, format_summary(results), sep="\n")
+        print(*notes, *less_accurate, *format_groups(map(member, results)), format_summary(results), sep="\n")
     if arguments.junit:
         junit.write_junit(arguments.junit, results)
     report_to_github(results)

@@ -66,7 +66,9 @@ def diagnose(expectation: Expectation, comparisons: list[Comparison]) -> Diagnos
     loose = with_looser_arithmetic(search) if not math.isinf(first.score) else Loose()
     if loose.trial:
         return Diagnosis(explanations(search.whole, [loose.trial]), pattern)
-    return Diagnosis(pattern=pattern, not_tried=", ".join(search.not_tried), hint=hint, passes_with=loose.passes_with)
+    return Diagnosis(
+        pattern=pattern, not_tried=", ".join(search.not_tried), hint=hint, passes_with=dict(loose.passes_with)
+    )
 
 
 def _doubt(comparison: Comparison) -> str:
@@ -119,4 +121,6 @@ def _explanation(case: Case, equals: list[Trial]) -> Explanation:
     causes = tuple(sorted({cause.id for cause, _ in faults}))
     settings = {key: value for _, variant in faults for key, value in variant.settings.items()}
     settings = {key: value for key, value in settings.items() if value != getattr(case.settings, key)}
-    return Explanation(causes, summary, fix, settings if all(variant.settings for _, variant in faults) else {})
+    is_setting = all(variant.settings for _, variant in faults)
+    changes = tuple(patch for _, variant in faults for patch in variant.patches)
+    return Explanation(causes, summary, fix, settings if is_setting else {}, changes)

@@ -15,6 +15,7 @@ from ..models.outputs import Output
 from ..models.tensors import Tensors
 from ..numerics import steps
 from ..numerics.run import Patch, Step
+from ..numerics.tap import Watcher
 from ..verdict.expectation import Expectation, working_type
 from ..verdict.judge import MAX_Z, affordable_runs, allclose_tolerance, difference, judge, uses_allclose
 from .causes.entry import Cause, Variant
@@ -44,10 +45,12 @@ class Trial(NamedTuple):
         return [patch for _, variant in self.faults for patch in variant.patches]
 
 
-def try_changes(case: Case, tensors: Tensors, patches: Sequence[Patch], dtype: torch.dtype) -> dict[str, Array] | None:
+def try_changes(
+    case: Case, tensors: Tensors, patches: Sequence[Patch], dtype: torch.dtype, watch: Watcher | None = None
+) -> dict[str, Array] | None:
     """The outputs, or None if the changes do not fit this case's shapes, as when weights of two sizes are exchanged."""
     try:
-        return evaluate.by_equations(case, tensors, patches, dtype)
+        return evaluate.by_equations(case, tensors, patches, dtype, watch)
     except SHAPE_ERRORS:
         return None
 

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,6 @@ from ..settings.keys import KEYS, Settings
 from ..settings.stated import Stated
 from .contents import Contents, Upstream
 from .outputs import Output, Rows
-from .slots import ATTENTION_MAP
 from .weights import Weights
 
 # Up to about 5 ms a run, one thread is faster than waking the others.
@@ -125,13 +123,6 @@ class Case:
         """From the host's settings. A small case runs on one thread, which is faster than waking the others."""
         return shielded(gradients=self.wants_gradients, one_thread=self.is_small)
 
-    def attention_map(self, place: int) -> Output:
-        """torch's for one layer, as an output that was not exported."""
-        key = f"attentions.{place}"
-        return Output(key, "attention", (key,), (), np.asarray, ATTENTION_MAP.words(batched=True)).leaving_out(
-            self.rows
-        )
-
     def with_outputs(self, outputs: Iterable[Output]) -> "Case":
         return replace(self, outputs=tuple(outputs))
 
@@ -202,13 +193,9 @@ class Model(abc.ABC):
         """Its first tokens as a sequence of their own, for a case that cannot be shortened. Its outputs differ."""
         return None
 
-    def attention_maps(self, case: Case) -> dict[str, Output]:
-        """Those that a report can draw, by their titles."""
-        return {}
-
-    def map_name(self, case: Case, output: Output) -> str:
-        """The name under which a case may export one of those, if it may."""
-        return "attn_weights"
+    def map_name(self, case: Case) -> str:
+        """The name under which a case may export its attention maps, if it may."""
+        return ""
 
 
 class Kind(Model):

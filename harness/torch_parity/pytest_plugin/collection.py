@@ -12,6 +12,7 @@ import pytest
 from ..errors import CaseError
 from ..formats.files import is_array_file
 from ..paths import is_within
+from ..report.groups import Member, format_groups
 from ..report.summary import format_notes
 from ..settings.stated import parse_assignments, state, with_references
 from .late_exports import LateExportsPlugin
@@ -42,7 +43,9 @@ class CasesPlugin:
             if config.option.parity_html:
                 from .reporting import ReportPlugin
 
-                self._checker.painter = ReportPlugin.register(config, self._absolute(config.option.parity_html))
+                self._checker.painter = ReportPlugin.register(
+                    config, self._absolute(config.option.parity_html), references
+                )
         except CaseError as error:
             raise pytest.UsageError(str(error)) from None
 
@@ -109,7 +112,7 @@ class CasesPlugin:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CaseItem):  # xdist sends a report's attributes along
-            vars(report).update(parity_path=item.folder.path, parity_entry=item.entry)
+            vars(report).update(parity_path=item.folder.path, parity_entry=item.entry, parity_member=item.member)
             item.entry = None
         return report
 
@@ -120,6 +123,9 @@ class CasesPlugin:
         ]
         for line in format_notes(passes):
             terminalreporter.write_line(f"parity {line}")
+        members = [getattr(report, "parity_member", None) for report in terminalreporter.stats.get("failed", ())]
+        for line in format_groups(Member(*member) for member in members if member):
+            terminalreporter.write_line(line)
 
 
 def _names_below(folder: str) -> Generator[str, None, None]:

@@ -10,6 +10,7 @@ import pytest
 from ..folders.find import Folder, find_again, find_cases
 from ..options import Options
 from ..paths import is_within, relative
+from ..report.groups import member
 from ..results.cases import Result, format_result, properties
 from ..settings.stated import Stated
 from .conftests import Conftests
@@ -90,6 +91,7 @@ class CaseItem(pytest.Function):
         self.add_marker(pytest.mark.parity)
         self.extra_keyword_matches.add(folder.title)
         self.entry: dict[str, Any] | None = None  # for the HTML report
+        self.member: list[Any] | None = None  # for the summary of the failures
 
     def runtest(self) -> None:
         result = self._checker.check(self.folder)
@@ -99,6 +101,7 @@ class CaseItem(pytest.Function):
         if result.known_failure:
             pytest.xfail(result.known_failure)
         if not result:
+            self.member = list(member(result))
             raise _NotPassed(result)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:  # type: ignore[override]

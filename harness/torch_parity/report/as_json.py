@@ -28,7 +28,10 @@ def _case(result: Result) -> dict[str, Any]:
         "status": result.status,
         "message": result.message,
         "outputs": outputs,
-        "explanations": [asdict(explanation) for explanation in result.explanations],
+        "explanations": [
+            {"causes": one.causes, "summary": one.summary, "fix": one.fix, "settings": one.settings}
+            for one in result.explanations
+        ],
         "known_failure": result.known_failure or None,
         "pattern": result.diagnosis.pattern,
         "doubt": result.diagnosis.doubt,

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..formats.precision import Array
 from ..settings.toml_file import toml_line
+from .pictures import Evidence
 from .text import Status, block, times
 from .traces import TraceReport, trace_findings, trace_table, unmatched_note
 
@@ -33,6 +33,8 @@ class Explanation:
     summary: str
     fix: str  # in the code
     settings: Mapping[str, Any] = field(default_factory=dict)  # under which the output would be right
+    # The patches that plant it in the reference. They cannot pass between processes, so a `Result` has none.
+    changes: tuple[Any, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -51,30 +53,6 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class AttentionMaps:
-    """One sample's attention in one layer, as [H, L, S]."""
-
-    title: str
-    reference: Array
-    exported: Array | None
-    averaged: bool = False  # over the heads
-    passed: bool = False
-    export_as: str = ""  # the name under which the case would take the user's own, if it would
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """Arrays for pictures. They are gathered only when a report asks for them."""
-
-    error_title: str
-    error: Array | None  # [positions, channels], in units of noise
-    error_axes: tuple[str, str]
-    maps: tuple[AttentionMaps, ...]
-    tokens: tuple[str, ...]
-    note: str  # what could not be drawn
-
-
-@dataclass(frozen=True)
 class Result:
     """The verdict on one case. It is true only if the case passed."""
 
@@ -85,6 +63,7 @@ class Result:
     model: str = ""  # the name of a reference or of a transformers class
     precision: str = ""
     shape: Mapping[str, int] = field(default_factory=dict)
+    size: float = 0  # a measure of the work in one run, by which cases can be sorted
     oracle: str = ""
     rule: Literal["noise", "allclose"] = "noise"
     outputs: tuple[OutputResult, ...] = ()

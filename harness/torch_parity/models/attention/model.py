@@ -14,7 +14,6 @@ from ...settings.keys import HEAD_LAYOUTS
 from ...settings.stated import Stated
 from ..contents import Contents
 from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Kind
-from ..outputs import Output
 from .forward import forward
 from .layouts import Layout
 from .read import read_case
@@ -59,8 +58,8 @@ class Attention(Kind):
             upstream=None,
         )
 
-    def attention_maps(self, case: Case) -> dict[str, Output]:
-        return {"Attention": case.attention_map(0)}
+    def map_name(self, case: Case) -> str:
+        return "attn_weights"
 
     def readings(self, stated: Stated) -> Iterator[list[Guess]]:
         layouts: list[Guess] = [{}] if "head_layout" in stated else [{"head_layout": one} for one in HEAD_LAYOUTS]

@@ -82,6 +82,9 @@ class ModuleModel(Model):
         part = Part(words, layer, tuple(between) if not extras else ())
         return replace(case, outputs=(output,), part=part, share_of_work=share)
 
+    def map_name(self, case: Case) -> str:
+        return "attentions.N" if self.kind == "transformers" and "decoder_input_ids" not in case.inputs else ""
+
     def sizes(self, case: Case) -> dict[str, int]:
         sizes = {"B": case.dims.batch, "L": case.dims.queries} if case.dims.batched else {}
         return sizes | {"layers": case.layers} if case.layers > 1 else sizes

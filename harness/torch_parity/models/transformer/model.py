@@ -17,7 +17,6 @@ from ...settings.stated import Stated
 from ..config_json import GPT2_PRESET, LLAMA_PRESET
 from ..contents import Contents
 from ..model import ATTENTION_KEYS, COMMON_KEYS, MOST_HEADS, Case, Guess, Kind
-from ..outputs import Output
 from . import torch_modules
 from .forward import forward
 from .parts import first_tokens, split_at_hidden_states
@@ -108,17 +107,9 @@ class Transformer(Kind):
             else first_tokens(case, count)
         )
 
-    def attention_maps(self, case: Case) -> dict[str, Output]:
-        titles = {0: "Attention"}
-        if case.weights.layers > 1:
-            titles = {layer.place: f"Self-attention, layer {layer.number}" for layer in case.stack.layers}
-        elif self.has_layers:
-            titles = {layer.place: "Self-attention" for layer in case.stack.layers}
-        return {title: case.attention_map(place) for place, title in titles.items()}
-
-    def map_name(self, case: Case, output: Output) -> str:
+    def map_name(self, case: Case) -> str:
         if self.stacked:
-            return "" if self.has_encoder else output.name
+            return "" if self.has_encoder else "attentions.N"
         return "" if self.has_memory else "attn_weights"
 
     def readings(self, stated: Stated) -> Iterator[list[Guess]]:
