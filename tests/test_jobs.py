@@ -1,6 +1,7 @@
 """`parity check` may use several processes. No result may depend on them."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys

@@ -15,6 +15,7 @@ PERIOD, LONG_AT, WIDE_AT, EQUAL_AT = 25, (5, 13, 21), (9,), (3, 7, 11, 17, 23)
 # Beside a long sequence or a wide head, no size is larger than this.
 _SMALL = {"query_len": 5, "key_len": 20, "num_heads": 2, "num_kv_heads": 2, "head_dim": 16, "batch": 2}
 _SMALL |= {"num_layers": 1, "dim_feedforward": 16, "vocab_size": 30}
+FEWEST_TO_AIM = 9  # in a narrower head, no query can single out one of a thousand keys
 _EQUAL_KEYS = ("query_len", "key_len", "num_heads", "head_dim", "batch")
 
 
@@ -28,7 +29,7 @@ def rare_sizes(
         count = turn * len(LONG_AT) + LONG_AT.index(place)
         tile = TILES[count % len(TILES)]
         length = tile + int(rng.choice([1, 2, *rng.integers(3, tile // 8 + 1, 2)]))
-        sizes = small | {"values": "peaked"}
+        sizes = small | {"values": "peaked", "head_dim": int(rng.integers(FEWEST_TO_AIM, _SMALL["head_dim"] + 1))}
         if "key_len" in choice and not sees_first_keys_only:  # in every third round, the queries are long instead
             yield sizes | {"query_len" if count // len(TILES) % 3 == 2 else "key_len": length}
             yield sizes | {"key_len": length}
