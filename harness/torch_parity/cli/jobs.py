@@ -40,15 +40,18 @@ def check_in_jobs(
     if jobs > 1:
         context = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
         pool = ProcessPoolExecutor(jobs, context, initializer=_start_job)
+        received = 0
         try:
             together = max(1, min(CASES_PER_MESSAGE, len(folders) // (4 * jobs)))
             with warnings.catch_warnings(action="ignore"):  # about NumPy's threads, which are safe to fork
                 results = pool.map(_check, folders, repeat(options), chunksize=together)
-            yield from results
+            for result in results:
+                received += 1
+                yield result
         except (BrokenProcessPool, OSError):
             pass
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        finally:  # a pool that is still closing as Python exits may print a traceback, so only an interrupt does not wait
+            pool.shutdown(wait=received == len(folders), cancel_futures=True)
     yield from repeat(None)
 
 
