@@ -50,7 +50,8 @@ def check_in_jobs(
                 yield result
         except (BrokenProcessPool, OSError):
             pass
-        finally:  # a pool that is still closing as Python exits may print a traceback, so only an interrupt does not wait
+        finally:
+            # A pool that is still closing as Python exits may print a traceback, so only an interrupt does not wait.
             pool.shutdown(wait=received == len(folders), cancel_futures=True)
     yield from repeat(None)
 

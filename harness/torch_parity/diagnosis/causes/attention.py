@@ -35,7 +35,13 @@ TILES = (4, 8, 16, 32, 64, 128)
 def _scales(case: Case) -> Iterator[Variant]:
     e, h, d = case.dims.width, case.dims.heads, case.dims.head_dim
     yield setting("scores are not scaled", scale=1.0)
-    for formula, divisor in ("sqrt(E)", e**0.5), ("E", e), ("D", d), ("sqrt(H)", h**0.5):
+    divisors = {
+        "sqrt(E), the root of the width of all heads together": e**0.5,
+        "E, the width of all heads together": e,
+        "D, the head size": d,
+        "sqrt(H), the root of the head count": h**0.5,
+    }
+    for formula, divisor in divisors.items():
         yield setting(f"scores are divided by {formula}", scale=1 / divisor)
     yield setting("scores are multiplied by sqrt(D)", scale=d**0.5)
     yield replace(setting("queries and keys are ignored, so that attention is uniform", scale=0.0), settings={})
