@@ -126,6 +126,13 @@ def test_a_known_fault_that_fits_within_the_noise_fails_and_is_named(diagnose):
     assert made.computed(layer_norm_eps=1e-6).check(**result.explanations[0].settings)
 
 
+def test_such_a_fault_is_found_in_a_long_sequence_too():
+    made = drawn("encoder_layer", batch=1, query_len=1100, num_heads=4, head_dim=128, is_causal=True)
+    result = filled(made, {"x": random(1, 1100, 512) * 1.5}).computed(layer_norm_eps=1e-6).check(diagnose=False)
+    assert (result.status, causes(result)) == ("fail", [("norm-eps",)])
+    assert result.score < 1
+
+
 def test_init_finds_a_setting_that_is_wrong_within_the_noise(parity):
     folder = filled(wide_layer(), {"x": random(3, 5, 512) * 1.5}).computed(layer_norm_eps=1e-6).write("case")
     (folder / "parity.toml").unlink()

@@ -204,3 +204,11 @@ def test_a_channel_that_is_always_large_takes_no_further_runs():
     weight = np.where(np.arange(128) == 3, 500, made.arrays["norm2.weight"]).astype(np.float32)
     (comparison,) = judge(Expectation(built(made.having({"norm2.weight": weight}).computed())))
     assert (comparison.status, comparison.runs) == ("pass", 1)
+
+
+def test_rounding_to_bfloat16_is_the_librarys():
+    bits = np.random.default_rng(0).integers(2**32, size=50_000, dtype=np.uint32)
+    ties_and_ends = np.array([0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7F800000, 0xFFFFFFFF, 1], np.uint32)
+    values = np.concatenate([bits, ties_and_ends]).view(np.float32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(round_to(values, "bfloat16"), values.astype(ml_dtypes.bfloat16).astype("f4"))

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from ..formats.precision import FORMATS, Array, round_to
+from ..models.model import Case
 from ..models.tensors import Tensors
 from ..numerics import steps
 from ..numerics.run import Patch, Step
 from ..verdict.expectation import Expectation
-from ..verdict.judge import Comparison, rms_of_compared, uses_allclose
+from ..verdict.judge import Comparison, difference, rms_of_compared, uses_allclose
 from .causes import causes_of
 from .causes.entry import Variant
 from .causes.rounding import PRECISION
@@ -37,6 +38,7 @@ SUSPICIOUS_IN_16_BITS, SUSPICIOUS = 0.4, 1.5
 # The work allowed, in the nanoseconds of `Case.work`; and the runs that even a large case gets, for the subtlest
 # faults.
 MOST_WORK, FEWEST_RUNS = 60e6, 10
+SCREENED_TOKENS = 512
 MOST_MODULE_WORK = 0.5e9  # a large module gets those runs only as far as they fit in this
 # Taking the fault's effect away must leave less than this share of the error's energy.
 MOST_LEFT = 0.9
@@ -149,11 +151,31 @@ class _Test:
 
     def fitting(self, faults: list[Fault]) -> Iterator[Trial]:
         for fault in faults:
+            if fault[0].subtle and not self._helps_first_tokens(fault[1].patches):
+                continue
             effect = self._effect(fault[1].patches)
             if effect is None or not _energy(self._error - effect) < MOST_LEFT * _energy(self._error):
                 continue
             if self._is_significant(effect) and not self._is_truncation(effect):
                 yield Trial((fault,), _energy(self._error - effect))
+
+    @functools.cached_property
+    def _first_tokens(self) -> Case | None:
+        is_long = self.case.work > MOST_WORK and self.case.dims.queries > 2 * SCREENED_TOKENS
+        return self.case.model.shortened(self.case, 0, SCREENED_TOKENS) if is_long else None
+
+    def _helps_first_tokens(self, patches: Sequence[Patch]) -> bool:
+        """A fault of a norm or an activation is in every token, so the start of a long sequence can rule it out."""
+        if (short := self._first_tokens) is None:
+            return True
+        if (outputs := try_changes(short, self._tensors, patches, torch.float64)) is None:
+            return False
+        (output,) = short.outputs
+        assert output.values is not None
+        exact = self._expectation.exact[self._name][..., :SCREENED_TOKENS, :]
+        unit = self._expectation.best_level().sigma[self._name][..., :SCREENED_TOKENS, :]
+        before, after = (_energy(difference(output, output.values, one) / unit) for one in (exact, outputs[self._name]))
+        return not after > before
 
     def _is_significant(self, effect: Array) -> bool:
         size, rest = _energy(effect), self._error - effect

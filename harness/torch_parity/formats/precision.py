@@ -38,4 +38,8 @@ def round_to(values: Array, precision: str) -> Array:
         significand, exponent = np.frexp(values)
         rounded: Array = np.ldexp(significand.astype(np.float16).astype(values.dtype), exponent)
         return rounded
-    return values.astype(numpy_type(precision)).astype(values.dtype)
+    if precision == "bfloat16":  # the upper half of a float32. Its own type would cost the import of ml_dtypes
+        bits = values.astype(np.float32).view(np.uint32)
+        nearest_even = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16 << 16
+        return np.where(np.isnan(values), values, nearest_even.view(np.float32)).astype(values.dtype)
+    return values.astype(precision).astype(values.dtype)

@@ -7,6 +7,8 @@ from torch import Tensor
 from ..formats.precision import Array
 from .weights import TABLES, Weights
 
+# Each run needs only a few rows of the embeddings, and reading them all again can take as long as the layers do.
+LARGEST_KEPT_TABLE = 2**28
 _NUMPY_TYPES = {torch.float64: np.float64, torch.float32: np.float32}
 
 
@@ -43,5 +45,7 @@ class Tensors:
             tensor = as_stored(values) if self._weights.keeps_types else to_tensor(values, dtype)
             if tensor.nbytes <= self._budget:
                 self._budget -= tensor.nbytes
+                self._kept[name, dtype] = tensor
+            elif name == "embed.weight" and tensor.nbytes <= LARGEST_KEPT_TABLE:
                 self._kept[name, dtype] = tensor
         return tensor

@@ -10,10 +10,12 @@ from ..errors import CaseError
 from ..formats.precision import Array
 from ..formats.stored import Shape, Stored, as_floats, check_finite
 from ..naming.structure import Structure, missing_error
+from ..numerics.host import release_free_memory
 from ..settings.keys import Settings
 from .outputs import View
 
 TABLES = ("embed.weight", "positions.weight", "lm_head.weight")
+LARGE_ARRAY = 2**23  # elements: from 32 MiB on, an array never takes the place of freed ones
 _PROJECTIONS = ("w_q", "w_k", "w_v", "w_o", "w_qkv")
 _LINEARS = (*_PROJECTIONS, "linear1", "linear2", "gate", "lm_head")
 
@@ -55,6 +57,8 @@ class Weights:
             values = self._last[1]
         else:
             self._last = None
+            if math.prod(stored.shape) >= LARGE_ARRAY:
+                release_free_memory()
             values = stored.read()
         if rows is not ...:
             self._last = stored, values

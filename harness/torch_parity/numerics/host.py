@@ -1,6 +1,8 @@
 """Shields a computation from the torch settings of the program that calls it, and leaves them as they were."""
 
 import contextlib
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,3 +52,9 @@ def named_failures() -> Iterator[None]:
         if isinstance(error, RuntimeError) and "allocate" not in str(error):  # how torch runs out of memory
             raise
         raise CaseError("There is not enough memory for this case. Export a shorter or narrower one.") from None
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed memory for later, but takes a large array from the system anew, so the two would add up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
