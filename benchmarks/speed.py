@@ -1,9 +1,10 @@
-"""Wall time and peak memory of whole processes: python benchmarks/speed.py [targets|features] [FOLDER]
+"""Wall time and peak memory of whole processes: python benchmarks/speed.py [targets|features|report] [FOLDER]
 
 The cases are made in FOLDER, and kept there for the next run.
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -103,7 +104,7 @@ def features(root):
         folder = cases(root, title, "loose", size, **options)
         return folder, interfaces(folder), status
 
-    def report(size):
+    def with_report(size):
         folder, lines, status = checks("failures", size, 1, faults=FAULTS)
         return (
             folder,
@@ -128,7 +129,7 @@ def features(root):
 
     works = {name: (lambda n, name=name: checks(name, n, **FEATURES[name]), 100) for name in FEATURES}
     works["failures, diagnosed"] = lambda n: checks("failures", n, 1, faults=FAULTS), 10
-    works["the same, with a report"] = report, 10
+    works["the same, with a report"] = with_report, 10
     works["audit"] = audit, 100
     works["examples of a passing sweep"] = sweep, 100
     works["examples of a failing sweep"] = lambda n: sweep(n, "tile-edge", 1), 100
@@ -142,8 +143,27 @@ def features(root):
         row(title, f"{usual} / {10 * usual:,}", *(" / ".join(both) for both in seconds.values()))
 
 
+def report(root):
+    from playwright.sync_api import sync_playwright
+
+    passing, failing = cases(root, "classic", "classic", 1000), cases(root, "failures", "loose", 1000, faults=FAULTS)
+    print("| 1,000 cases | The command | With a report | Its size | It opens in |\n|---|---|---|---|---|")
+    for title, folder, status, rounds in ("that pass", passing, 0, 3), ("that fail", failing, 1, 1):
+        command = interfaces(folder)["command"]
+        (plain, _), (drawn, _) = measure(folder, [command, [*command, "--html=r.html"]], status, rounds)
+        file = folder.parent / "r.html"
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            start = time.perf_counter()
+            page.goto(file.as_uri())
+            page.screenshot()
+            opening = time.perf_counter() - start
+        size = file.stat().st_size / 2**20
+        row(title, f"{plain:.1f} s", f"{drawn:.1f} s ({drawn / plain:.2f})", f"{size:.1f} MiB", f"{opening:.1f} s")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (targets, features)}
+    parts = {part.__name__: part for part in (targets, features, report)}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:2] or parts:
             parts[name](Path(sys.argv[2] if sys.argv[2:] else scratch).absolute())
