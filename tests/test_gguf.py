@@ -12,7 +12,7 @@ import torch
 import torch_parity
 from gguf_files import write_gguf
 from helpers import case, causes, damaged, drawn
-from llama_cpp import ARCHITECTURES, SIZES
+from llama_cpp import ARCHITECTURES, SIZES, YARN
 from tiny_models import inputs_for, outputs_of, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -209,3 +209,43 @@ def test_a_tokenizer_is_passed_over_and_damage_is_an_error(tmp_path, monkeypatch
         assert torch_parity.check(tmp_path, diagnose=False).status in ("pass", "fail", "error", "inconclusive")
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert "pip install 'torch-parity[gguf]'" in torch_parity.check(tmp_path).message
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "words"),
+    [
+        ("TQ2_0", lambda matrix: matrix.fill(0), "ffn_down"),
+        ("Q4_0", lambda matrix: matrix[:, -32:].fill(0), "ffn_down"),
+        ("Q4_0", lambda matrix: matrix.__imul__(1.1), "times what it should be"),
+    ],
+)
+def test_a_converters_bug_that_is_small_for_its_type(kind, change, words, tmp_path):
+    model = tiny(
+        "LlamaForCausalLM", **SIZES | {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 8}
+    )
+    model.save_pretrained(tmp_path)
+    write_case(tmp_path, engine(model, kind, 0))
+    write_gguf(model, tmp_path / "model.gguf", kind)
+    assert torch_parity.check(tmp_path, **EXACT)
+    write_gguf(model, tmp_path / "model.gguf", kind, edit=lambda tensors: change(tensors["blk.1.ffn_down.weight"]))
+    assert words in torch_parity.check(tmp_path, diagnose=False).error
+
+
+@pytest.mark.parametrize(
+    ("title", "source", "words"),
+    [
+        ("Qwen3 with YaRN", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "beta_fast"),
+        ("Gemma 3", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, "layer_types"),
+    ],
+)
+def test_a_setting_that_the_gguf_has_lost(title, source, words, tmp_path):
+    name, options = ARCHITECTURES[title]
+    write_gguf(model := tiny(name, **SIZES | options | source), tmp_path / "model.gguf")
+    model.save_pretrained(tmp_path)
+    assert words in torch_parity.check(write_case(tmp_path, model)).error
+
+
+def test_a_lost_output_layer_shows_against_the_config_alone(tmp_path):
+    write_gguf(tied := tiny("LlamaForCausalLM", **SIZES, tie_word_embeddings=True), tmp_path / "model.gguf")
+    model_of().config.save_pretrained(tmp_path)
+    assert "no output.weight" in torch_parity.check(write_case(tmp_path, tied)).error

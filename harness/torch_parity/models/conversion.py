@@ -19,6 +19,11 @@ from .model import MOST_HEADS
 
 ROWS_AT_ONCE = 2**21  # elements
 MOST_LISTED = 4
+BLOCK_STEPS = 2  # a single block may be further off than its whole row
+SMALLEST_KEPT = 1e-3  # below this, a block's float16 scale may be zero
+FREE_FACTOR = 0.03  # MXFP4 cuts its largest values off, which shrinks a tensor by about 0.02
+# What a rotary setting is, if a config does not state it.
+_ROTARY_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True, "partial_rotary_factor": 1.0}
 # Where a GGUF need not say what its source says: llama.cpp has no window for a Llama, and may store a tied table twice.
 _NOT_COMPARED = ("tie_word_embeddings", "max_position_embeddings", "model_type", "architectures", "pad_token_id")
 
@@ -29,8 +34,8 @@ class BadConversion(Exception):
 
 def check_conversion(model: GgufModel, own: Stated, source: Stated, weights: Mapping[str, Stored]) -> None:
     """`own` and `source` are what the two configs state. `weights` are the source's."""
-    faults = list(_setting_faults(own, source)) if source else []
-    for name in weights.keys() - model.weights.keys():
+    faults = list(_setting_faults(own, source, has_weights=bool(weights))) if source else []
+    for name in sorted(weights.keys() - model.weights.keys()):
         table = weights.get("model.embed_tokens.weight")
         if name != "lm_head.weight" or table is None or not np.array_equal(table.read(), weights[name].read()):
             faults.append(f"It lacks {weights[name].origin}.")
@@ -48,7 +53,7 @@ def check_conversion(model: GgufModel, own: Stated, source: Stated, weights: Map
         )
 
 
-def _setting_faults(own: Stated, source: Stated) -> Iterator[str]:
+def _setting_faults(own: Stated, source: Stated, *, has_weights: bool) -> Iterator[str]:
     if MODEL in own and MODEL in source:
         ours, theirs = (
             {key: one.value for key, one in side.items() if key not in (MODEL, CONFIG)} for side in (own, source)
@@ -57,6 +62,10 @@ def _setting_faults(own: Stated, source: Stated) -> Iterator[str]:
     else:
         ours, theirs = _complete(own), _complete(source)
         keys = [key for key in own[CONFIG].value.values if key in theirs]
+        if "sliding_window" in keys and "layer_types" in theirs:  # llama.cpp has its own rule for which layers slide
+            keys.append("layer_types")
+    if not has_weights and ours.get("tie_word_embeddings") and theirs.get("tie_word_embeddings") is False:
+        yield f"It has no output.weight, but {source[CONFIG].source} has tie_word_embeddings = false."
     for key in sorted(set(keys) - set(_NOT_COMPARED)):
         if not _same(ours.get(key), theirs.get(key)):
             yield f"It has {key} = {ours.get(key, 'none')}, but {source[CONFIG].source} has {theirs.get(key, 'none')}."
@@ -77,7 +86,9 @@ def _complete(stated: Stated) -> dict[str, Any]:
 
 def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        return all(_same(value, theirs.get(key)) for key, value in ours.items())
+        defaults = _ROTARY_DEFAULTS if "rope_type" in ours else {}
+        theirs = defaults | {key: value for key, value in theirs.items() if value is not None}
+        return all(_same(value, theirs.get(key)) for key, value in (defaults | ours).items())
     if isinstance(ours, float) and isinstance(theirs, int | float):
         return math.isclose(ours, theirs, rel_tol=1e-6)  # a GGUF holds float32
     return bool(ours == theirs)
@@ -98,10 +109,24 @@ def _beyond_rounding(weight: Weight, values: Array, original: Array) -> Array:
         return ~np.asarray((error <= 2 * roundoff * np.maximum(np.abs(original) + weight.offset, smallest)).all(1))
     # With b bits, values lie a block's largest over 2^(b-1) apart. The RMS error of good quantisers is a third of that
     # step, and that of the worst two thirds. A row that is off by its own size is wrong in any type.
-    largest = np.abs(original).reshape(len(original), -1, tensor.block).max(-1)
-    step = np.sqrt(np.square(largest).mean(1)) / 2 ** (int(tensor.bits) - 1)
-    limit = np.minimum(step, np.sqrt(np.square(original).mean(1))) + FORMATS["float16"].smallest_normal
-    return ~np.asarray(np.sqrt(np.square(error).mean(1)) <= limit)
+    blocks = len(original), -1, tensor.block
+    largest, squares = np.abs(original).reshape(blocks).max(-1), np.square(error).reshape(blocks).mean(-1)
+    steps, tiny = largest / 2 ** (int(tensor.bits) - 1), FORMATS["float16"].smallest_normal
+    limit = np.sqrt(np.minimum(np.square(steps).mean(1), np.square(original).mean(1))) + tiny
+    wrong = ~(np.sqrt(squares.mean(1)) <= limit) | (np.sqrt(squares) > BLOCK_STEPS * steps + tiny).any(1)
+    # With two bits, zeros are within those limits. But every type keeps a block's largest value.
+    wrong |= (~values.reshape(blocks).any(-1) & (largest > SMALLEST_KEPT)).any(1)
+    return np.asarray(wrong | _is_scaled(values, original))
+
+
+def _is_scaled(values: Array, original: Array) -> bool:
+    """A factor of 1.2 is within a row's limit for four bits. Quantising itself shrinks by the square of its error."""
+    energy = float(np.square(original).sum(dtype=np.float64))
+    if energy < original.size * SMALLEST_KEPT**2:
+        return False
+    factor = float((values * original).sum(dtype=np.float64)) / energy
+    left = float(np.square(values - factor * original).sum(dtype=np.float64)) / energy
+    return abs(factor - 1) > FREE_FACTOR + 2 * left
 
 
 def _difference(weight: Weight, source: Stored, others: Mapping[str, Stored]) -> str:

@@ -76,7 +76,10 @@ def _gemma2(keys: Keys, config: Config) -> Config:
 def _gemma3(keys: Keys, config: Config) -> Config:
     local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10000.0)}
     rope = {"full_attention": config["rope_parameters"], "sliding_attention": local}
-    return _gemma2(keys, config) | {"rope_parameters": rope, "attn_logit_softcapping": None}
+    own = _gemma2(keys, config)
+    if cap := own["attn_logit_softcapping"]:  # Gemma 3 has none
+        raise keys.unsupported("attn_logit_softcapping", cap)
+    return own | {"rope_parameters": rope}
 
 
 def _phi3(keys: Keys, config: Config) -> Config:
