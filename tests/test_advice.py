@@ -129,3 +129,12 @@ def test_only_cases_that_take_attention_maps_are_told_to_export_them(parity, tmp
         case(kind).write(tmp_path / kind)
         parity("check", kind, "--html", f"{kind}.html", "--maps")
         assert ("Export attn_weights" in (tmp_path / f"{kind}.html").read_text()) == is_told
+
+
+def test_the_worst_element_is_named_in_the_order_of_its_index():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 5, 3, 4), np.float32)
+    arrays = {"q": q, "k": k, "v": v}
+    y = torch_parity.reference_outputs(arrays, head_layout="blhd")["y"].astype("f4")
+    y[1, 4, 2, 3] += 1
+    result = torch_parity.check(arrays | {"y": y}, head_layout="blhd", diagnose=False)
+    assert "[1, 4, 2, 3] (sample 1, query 4, head 2, feature 3)" in result.outputs[0].detail

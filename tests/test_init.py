@@ -66,3 +66,10 @@ def test_suggestions_for_unknown_names_work_once_uncommented(parity):
     text = (folder / "parity.toml").read_text()
     (folder / "parity.toml").write_text(re.sub(r'(?m)^# (?=")', "", text))
     assert parity("check", folder, "--set", "num_heads=2").status == 0
+
+
+def test_a_stated_setting_that_the_output_contradicts_is_written_once(parity):
+    folder = case(key_len=5).write("case")
+    (folder / "parity.toml").unlink()
+    parity("init", folder, "--set", "is_causal=true", "--set", "num_heads=2")
+    assert parity("check", folder).status == 1

@@ -367,3 +367,22 @@ def test_a_sweep_with_a_strategy_shrinks_too(tmp_path):
 def test_a_sweep_does_not_blame_the_subject_for_inputs_that_the_reference_refuses():
     with pytest.raises(torch_parity.CaseError, match="rms_norm cannot run"):
         torch_parity.sweep(lambda arrays, _: arrays["x"], reference=rms_norm, inputs={"x": (2, 3), "weight": (4,)})
+
+
+def test_a_sweep_with_jobs_leaves_the_default_type_alone():
+    def kernel(arrays, settings):
+        return {"y": np.maximum(arrays["x"], 0), "grad.x": arrays["grad.y"] * (arrays["x"] > 0)}
+
+    options = {"reference": nn.ReLU, "inputs": {"x": ("size",)}, "examples": 30, "seed": 0}
+    assert torch_parity.sweep(kernel, gradients=True, jobs=4, **options)
+    assert torch.get_default_dtype() is torch.float32
+    with pytest.raises(torch_parity.CaseError, match="is empty"):
+        torch_parity.sweep(kernel, vary={"size": range(5, 3)}, **options)
+
+
+def test_outputs_without_a_y_can_be_saved(parity, tmp_path):
+    (tmp_path / "mine.py").write_text("def pair(x): return x.argmax(-1), x.exp()")
+    write(tmp_path / "case", {"x": normal(3, 4)}, 'reference = "pair"')
+    assert "none is y" in parity("reference", "case", "--references=mine.py", "--out=y.npy").err
+    assert parity("reference", "case", "--references=mine.py", "--out=out").status == 0
+    assert np.load(tmp_path / "out/y.1.npy").shape == (3, 4)

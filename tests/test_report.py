@@ -214,7 +214,6 @@ def test_a_narrow_window_in_both_themes(opened, theme, width):
     write("a/rather/long/path/to/the/case", arrays | {"attn_weights": exact}, tokens=["a long token"] * 9)
     write("a/second", arrays)
     page = opened("a", color_scheme=theme, viewport={"width": width, "height": 800})
-    page.locator(".case summary").first.click()
     expect(page.locator(".attention")).to_be_visible()
     overflowing = "[document.documentElement, ...document.querySelectorAll('.scrolls, .heatmap')]"
     assert page.evaluate(f"{overflowing}.filter(node => node.scrollWidth > node.clientWidth).length") == 0

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import torch_parity
@@ -184,3 +185,22 @@ def test_last_logits_that_are_padding_are_no_pass(name, tmp_path):
     result = torch_parity.check(save(tmp_path, model, inputs | {"logits": logits}))
     assert result.status == "inconclusive"
     assert "in sample 1 those are padding" in str(result)
+
+
+def test_padding_without_a_mask_is_noted(tmp_path):
+    model = tiny("BertModel")
+    inputs = {"input_ids": torch.tensor([[5, 6, 7], [5, 6, model.config.pad_token_id]])}
+    assert "no attention_mask" in str(torch_parity.check(save(tmp_path, model, inputs | outputs_of(model, inputs))))
+
+
+@torch.no_grad()
+def test_values_along_the_way_are_not_enough(tmp_path):
+    model = tiny("MixtralForCausalLM", output_router_logits=True)
+    inputs = inputs_for(model)
+    save(tmp_path / "a", model, inputs | {"router_logits.0": model(**inputs).router_logits[0]})
+    configs = [tiny("BertModel").config for _ in range(2)]
+    model = transformers.EncoderDecoderModel(transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*configs))
+    inputs = {"input_ids": inputs["input_ids"], "decoder_input_ids": inputs["input_ids"].clone()}
+    state = model.eval()(**inputs).encoder_last_hidden_state
+    save(tmp_path / "b", model, inputs | {"encoder_last_hidden_state": state})
+    assert [result.status for result in torch_parity.check_all(tmp_path)] == ["inconclusive"] * 2

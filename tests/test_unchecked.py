@@ -110,3 +110,8 @@ def test_pytest_says_so_too(suite, pytester):
     result.stdout.fnmatch_lines(["parity note: in suite::step, only the last token was compared"])
     found = ElementTree.parse("j.xml").find(".//*[@name='half']//*[@name='parity_relative_rms_error.y']")
     assert 1e-4 < float(found.get("value")) < 1e-2
+
+
+def test_an_upstream_gradient_of_zeros_checks_nothing():
+    made = drawn(gradients=True)
+    assert made.having({"grad.y": made.arrays["grad.y"] * 0}).computed().check().status == "inconclusive"

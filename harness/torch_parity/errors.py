@@ -23,10 +23,10 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], opening: str = "Did you mean") -> str:
     """A sentence with a leading space, or nothing when no known word is close."""
     match = nearest(word, known)
-    return f' Did you mean "{match}"?' if match else ""
+    return f' {opening} "{match}"?' if match else ""
 
 
 def require(package: str, why: str, extra: str) -> Any:

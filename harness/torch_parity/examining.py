@@ -7,7 +7,7 @@ from typing import Any
 
 from .diagnosis.diagnose import explanations
 from .diagnosis.evidence import gather
-from .diagnosis.explain import Failure, explain, match_traces, with_tested_advice
+from .diagnosis.explain import Failure, Retried, explain, match_traces, with_tested_advice
 from .diagnosis.quantisation import quantisation_effect
 from .diagnosis.subtle import find_subtle_fault
 from .errors import CaseError
@@ -94,8 +94,7 @@ def _narrowed(expectation: Expectation, comparisons: list[Comparison]) -> Failur
     return (expectation, comparisons) if piece is case else (expectation.narrowed(piece), [first])
 
 
-def _retry(load: Load, settings: Mapping[str, Any]) -> tuple[Case, Failure | None, bool] | None:
-    """The case with these settings too, its first part that fails, and whether it passes."""
+def _retry(load: Load, settings: Mapping[str, Any]) -> Retried | None:
     try:
         case, found = load(settings), _Findings()
         for part in case.model.parts(case):
@@ -104,7 +103,8 @@ def _retry(load: Load, settings: Mapping[str, Any]) -> tuple[Case, Failure | Non
                 break
     except CaseError:
         return None
-    return case, found.failure, not found.gaps and all(one.status == "pass" for one in found.outputs.values())
+    passes = not found.gaps and all(one.status == "pass" for one in found.outputs.values())
+    return Retried(case, found.failure, passes)
 
 
 def _diagnosis(case: Case, found: _Findings, options: Options, load: Load) -> Diagnosis:
@@ -128,6 +128,7 @@ def examine(path: str, case: Case, options: Options, tokens_file: str | None, lo
         oracle=case.torch_oracle or "equations",
         rule="allclose" if uses_allclose(case) else "noise",
         rows_left_out=int(case.rows.left_out.any(1).sum()),
+        first_row=coverage.first_row(case),
         settings=_settings(case),
     )
     if case.doubt:

@@ -1,1 +1,1 @@
-"""Why an output is wrong: known causes, the search among them, the error's pattern, and the audit of a suite."""
+"""Why an output is wrong: known causes, the search among them, traces, and the error's pattern."""

@@ -191,8 +191,7 @@ def _is_noise(expectation: Expectation, comparison: Comparison) -> bool:
     exact = expectation.exact[name]
     z, error = comparison.z, comparison.error
     assert z is not None and error is not None
-    compared = comparison.output.compared
-    rows = np.broadcast_to(True if compared is None else compared, z.shape)[..., 0]
+    rows = comparison.output.compared_in(z.shape)[..., 0]
     z, error, exact = z[rows], error[rows], exact[rows]
     tokens, channels = z.shape
     if tokens < FEWEST_TOKENS or channels < FEWEST_CHANNELS or comparison.score < LOWEST_SCORE:

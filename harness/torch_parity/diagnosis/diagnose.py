@@ -115,12 +115,11 @@ def _explanation(case: Case, equals: list[Trial]) -> Explanation:
     faults = equals[0].faults
     equals = [trial for trial in equals if trial.distance <= EQUALLY_NEAR * equals[0].distance]
     equals = equals[: MOST_FORMS if len(faults) == 1 else 1]
-    first, *others = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
-    summary = f"Your output matches torch if {first}" + "".join(f"; or if {what}" for what in others) + "."
+    forms = dict.fromkeys(", and ".join(variant.what for _, variant in trial.faults) for trial in equals)
     fix = " ".join(dict.fromkeys(f"{variant.fix or cause.fix}." for cause, variant in faults))
     causes = tuple(sorted({cause.id for cause, _ in faults}))
     settings = {key: value for _, variant in faults for key, value in variant.settings.items()}
     settings = {key: value for key, value in settings.items() if value != getattr(case.settings, key)}
     is_setting = all(variant.settings for _, variant in faults)
     changes = tuple(patch for _, variant in faults for patch in variant.patches)
-    return Explanation(causes, summary, fix, settings if is_setting else {}, changes)
+    return Explanation(causes, "; or if ".join(forms), fix, settings if is_setting else {}, changes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..models.model import Case
 from ..models.outputs import Output
@@ -16,8 +16,17 @@ from .traces.locating import Locator
 from .traces.table import report, traces_of
 
 Failure = tuple[Expectation, list[Comparison]]
-# The case with further settings, and its first part that fails then. None if it cannot be read with them.
-Retry = Callable[[Mapping[str, Any]], tuple[Case, Failure | None, bool] | None]
+
+
+class Retried(NamedTuple):
+    """The case with further settings."""
+
+    case: Case
+    failure: Failure | None  # its first part that fails
+    passes: bool
+
+
+Retry = Callable[[Mapping[str, Any]], Retried | None]  # None if the case cannot be read with those settings
 
 
 def explain(case: Case, failure: Failure, results: dict[str, OutputResult], retry: Retry) -> Diagnosis:
@@ -35,7 +44,7 @@ def explain(case: Case, failure: Failure, results: dict[str, OutputResult], retr
 
 def _passes(retry: Retry, settings: Mapping[str, Any]) -> bool:
     again = retry(settings)
-    return again is not None and again[2]
+    return again is not None and again.passes
 
 
 def match_traces(case: Case) -> Diagnosis:
@@ -69,25 +78,23 @@ def _by_traces(case: Case, failure: Failure) -> Diagnosis | None:
         comparisons = judge(expectation)
         if any(one.status == "fail" for one in comparisons):
             found = diagnose(expectation, comparisons)
-            subject = location.stretch.outputs[0].name if location.likeness else "Your output"
-            return replace(found, traces=table, explanations=tuple(_about(subject, one) for one in found.explanations))
+            if location.likeness:
+                about = tuple(replace(one, subject=location.stretch.outputs[0].name) for one in found.explanations)
+                found = replace(found, explanations=about)
+            return replace(found, traces=table)
     return replace(diagnose(*failure), traces=table)
-
-
-def _about(subject: str, explanation: Explanation) -> Explanation:
-    return replace(explanation, summary=explanation.summary.replace("Your output", subject, 1))
 
 
 def _beside_precision(diagnosis: Diagnosis, looser: Explanation, retry: Retry) -> Diagnosis:
     """Narrower arithmetic makes the very first trace wrong. A real fault shows once that is allowed for."""
-    if not looser.settings or (again := retry(looser.settings)) is None or again[1] is None:
+    if not looser.settings or (again := retry(looser.settings)) is None or again.failure is None:
         return diagnosis
-    found = _by_traces(again[0], again[1]) or diagnose(*again[1])
+    found = _by_traces(again.case, again.failure) or diagnose(*again.failure)
     both = tuple(
         replace(
             one,
             causes=tuple(sorted({*one.causes, PRECISION.id})),
-            summary=f"{one.summary} {looser.summary.partition(' if ')[2].capitalize()}",
+            condition=f"{one.condition}, and {looser.condition}",
             settings={**one.settings, **looser.settings} if one.settings else {},
         )
         for one in found.explanations

@@ -14,6 +14,7 @@ MOST_RANGES = 6  # that a sentence lists
 # A pattern is stated only if it leaves less than this share of the error's energy, beyond each element's rounding.
 MOST_LEFT, ROUNDING_ENERGY = 0.01, 0.1
 FEWEST_VALUES = 6  # a number that is fitted to fewer may fit by chance
+MOST_WRONG_SHARE = 0.98  # of an axis. The few that are left are mostly outlier channels, whose noise is wide
 BROKEN = 1e30  # stands for an infinite error, and can still be squared
 
 
@@ -41,7 +42,7 @@ def describe(case: Case, comparison: Comparison, exact: Array) -> str:
         where = f"Only one element of {output.name} is wrong{f', at {place}' if place else ''}."
     else:
         where = _where(case, comparison)
-    everywhere = np.broadcast_to(True if compared is None else compared, z.shape)
+    everywhere = output.compared_in(z.shape)
     looks = (_look(values, exact, z, error, region) for region in (everywhere, wrong))
     return f"{where} {next(filter(None, looks), '')}".strip()
 
@@ -77,8 +78,7 @@ def _ranges(name: str, indices: Array) -> str:
 def _where(case: Case, comparison: Comparison) -> str:
     output, z = comparison.output, comparison.z
     assert z is not None
-    compared = output.compared
-    present = np.broadcast_to(True if compared is None else compared, z.shape)
+    present = output.compared_in(z.shape)
     only, everywhere, mostly = [], [], []
     for axis, name in enumerate(output.axes):
         if not name or z.shape[axis] == 1:
@@ -86,7 +86,8 @@ def _where(case: Case, comparison: Comparison) -> str:
         scores, held = wrong_along(z, axis), wrong_along(present * 1.0, axis) > 0
         shift = output.first_row if name in ("position", "query") else 0
         if 0 < (scores > 1).sum() < held.sum() and _clear_cut(scores[held]):
-            only.append(_ranges(name, np.flatnonzero(scores > 1) + shift))
+            if (scores > 1).sum() <= MOST_WRONG_SHARE * held.sum():
+                only.append(_ranges(name, np.flatnonzero(scores > 1) + shift))
             continue
         everywhere.append(name)
         high = scores > 5 * np.median(scores[held])
@@ -101,8 +102,7 @@ def _where(case: Case, comparison: Comparison) -> str:
     largest = f" The error is largest in {listed(mostly)}." if mostly else ""
     if not only:
         return f"{output.name} is wrong{across}.{largest}"
-    there = f" (there,{across})" if across else ""
-    return f"{output.name} is wrong only in {listed(only)}{there}; the rest is right.{largest}"
+    return f"{output.name} is wrong only in {listed(only)}; the rest is right.{largest}"
 
 
 def _clear_cut(scores: Array) -> bool:

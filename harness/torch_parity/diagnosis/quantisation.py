@@ -1,6 +1,5 @@
 """How far quantising its weights has moved a model's logits. No verdict depends on it."""
 
-import numpy as np
 import torch
 
 from ..models import evaluate
@@ -20,7 +19,7 @@ def quantisation_effect(case: Case) -> list[str]:
         if not (outputs := [output for output in one.outputs if output.name == "logits"]):
             return []
         logits = evaluate.exact(one.with_outputs(outputs), Tensors(one.weights))["logits"]
-        compared = np.broadcast_to(True if outputs[0].compared is None else outputs[0].compared, logits.shape)[..., 0]
+        compared = outputs[0].compared_in(logits.shape)[..., 0]
         found.append(torch.from_numpy(logits[compared]))
     before, after = found
     divergence = torch.nn.functional.kl_div(

@@ -96,7 +96,7 @@ def _narrower_than_stated(expectation: Expectation, comparisons: list[Comparison
         if output.stored.type == "bfloat16" or not np.array_equal(values, round_to(values, "bfloat16")):
             continue
         exact = round_to(expectation.exact[output.name], precision)
-        telling = (exact != round_to(exact, "bfloat16")) & (True if output.compared is None else output.compared)
+        telling = (exact != round_to(exact, "bfloat16")) & output.compared_in(exact.shape)
         if len(np.unique(values[telling])) >= FEWEST_NARROW_VALUES:
             variant = Variant("values are rounded to bfloat16 along the way", (), {"precision": "bfloat16"})
             return Finding(output.name, [Trial(((PRECISION, variant),), 0)])
@@ -133,8 +133,7 @@ class _Test:
         self.case = case.with_outputs([output])
         self._expectation, self._name = expectation, output.name
         self._tensors = expectation.tensors if case.model.survey else Tensors(case.weights, 2**28)
-        compared = output.compared
-        self._rows = np.broadcast_to(True if compared is None else compared, comparison.error.shape)[..., 0]
+        self._rows = output.compared_in(comparison.error.shape)[..., 0]
         self._unit = expectation.best_level().sigma[output.name][self._rows]
         self._error = comparison.error[self._rows] / self._unit
         self._absolute_error = comparison.error[self._rows]

@@ -91,7 +91,11 @@ def _included_files(stated: Stated, layouts: dict[str, raw.Layout]) -> list[str]
     files = []
     for path in stated_value(stated, "include", ()):
         if os.path.isdir(path):
-            files += [os.path.join(path, name) for name in sorted(os.listdir(path)) if is_read(name)]
+            files += [
+                os.path.join(path, name)
+                for name in sorted(os.listdir(path))
+                if is_read(name) and not is_expected_file(name)
+            ]
         elif os.path.isfile(path) and is_read(os.path.basename(path)):
             files.append(path)
         else:

@@ -10,6 +10,11 @@ LAST_TOKEN_ONLY = "only the last token was compared"
 LAST_TOKENS_ONLY = "only the last tokens were compared"
 
 
+def first_row(case: Case) -> int:
+    """The first position whose final output is compared."""
+    return min((output.first_row for output in case.outputs if output.is_final), default=0)
+
+
 def notes(case: Case) -> tuple[str, ...]:
     """What a user should know about a pass. Cases with the same note share its text, so a summary can count them."""
     found = list(case.notes)
@@ -17,8 +22,8 @@ def notes(case: Case) -> tuple[str, ...]:
         output.rows and (output.is_gradient or case.model.survey) for output in case.outputs
     ):
         found.append(ROWS_LEFT_OUT)
-    if first_row := min((output.first_row for output in case.outputs if output.is_final), default=0):
-        found.append(LAST_TOKEN_ONLY if first_row == case.dims.queries - 1 else LAST_TOKENS_ONLY)
+    if first := first_row(case):
+        found.append(LAST_TOKEN_ONLY if first == case.dims.queries - 1 else LAST_TOKENS_ONLY)
     if "precision" not in case.stated and case.settings.precision != "float32":
         found.append(f"the precision, {case.settings.precision}, was inferred from the arrays' types")
     return tuple(found)
@@ -40,6 +45,8 @@ def gaps(case: Case) -> tuple[str, ...]:
                 f"{output.name} holds only the last positions, and in sample {sample} those are padding, so nothing of "
                 "it is compared. Export all positions, or pad on the left."
             )
+    if case.upstream is not None and not case.upstream[1].any():
+        found.append("The upstream gradient is zero, so every gradient is, whatever your code does. Use random values.")
     depth = len(case.stack.layers)
     reaches_end = any(
         output.is_final or output.is_gradient or (output.role == "tokens" and output.depth == depth)

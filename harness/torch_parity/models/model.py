@@ -139,11 +139,9 @@ class Model(abc.ABC):
 
     has_projections = False  # linear layers before and after attention
     has_layers = False  # norms, feed-forward networks and skip connections
-    has_memory = False  # a second sequence, which its layers attend to
     gated = False  # its feed-forward network multiplies two branches
     has_biases = False  # usually, so that an audit asks for them
     groups_heads = False  # usually, so that sweeps and audits ask for fewer key/value heads
-    is_language_model = False
     attentions_per_layer = 1
 
     def settings(self, values: Mapping[str, Any]) -> Settings:

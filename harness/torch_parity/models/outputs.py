@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..formats.precision import Array
+from ..formats.precision import FORMATS, Array
 from ..formats.stored import Shape, Stored
 
 View = Callable[[Array], Array]  # from the exported layout to the canonical one, without a copy
@@ -38,6 +38,7 @@ class Output(NamedTuple):
     averaged: bool = False  # over the heads
     first_row: int = 0  # above 0 for the last steps of a decoding
     depth: int | None = None  # for a hidden state or an attention map of a stack: how many layers have run by then
+    is_intermediate: bool = False  # it has no depth, but more steps follow it
     masked: Array | None = None  # the elements that hold a mask's large constant, which says nothing of the others
     holds_lowest: bool = False  # that constant is -inf, or the lowest number of the type
 
@@ -47,12 +48,26 @@ class Output(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        return self.role == "tokens" and self.depth is None
+        return self.role == "tokens" and self.depth is None and not self.is_intermediate
 
     @property
     def compared(self) -> Array | None:
         """Which elements are compared, in a shape that broadcasts to the canonical one. None for all."""
         return None if self.rows is None else ~self.rows.left_out
+
+    def compared_in(self, shape: Shape) -> Array:
+        """A flag for each element of an array of the canonical shape."""
+        return np.broadcast_to(True if self.compared is None else self.compared, shape)
+
+    def as_feed(self, precision: str) -> Array | None:
+        """The user's values as a later step's input, if they are whole, finite, and stored with all their digits."""
+        if self.values is None or self.stored is None or self.first_row:
+            return None
+        if FORMATS[self.stored.type].roundoff > FORMATS[precision].roundoff:
+            return None
+        # Whatever the rows that are left out hold must not reach the others.
+        values = self.values if self.rows is None else np.where(self.rows.left_out, 0, self.values)
+        return values if np.isfinite(values).all() else None
 
     def unmasked(self, sizes: Array) -> Array:
         """With the usual size of the other elements in place of the masked ones."""

@@ -1,1 +1,1 @@
-"""Text, JSON and HTML, all made from the types in `results.py`."""
+"""Summaries, JSON, JUnit and HTML, all made from the types in `results/`."""

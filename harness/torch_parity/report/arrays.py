@@ -24,9 +24,14 @@ def format_arrays(outputs: Mapping[str, Array]) -> str:
 def save(outputs: Mapping[str, Array], destination: str, case: str) -> str:
     """Into a `.npz` file, a `.npy` file for `y` alone, or a folder. Returns what to tell the user."""
     suffix = os.path.splitext(destination)[1].lower()
-    files = {destination: outputs} if suffix == ".npz" else {destination: {"y": outputs["y"]}}
-    if suffix not in (".npz", ".npy"):
+    if suffix == ".npz":
+        files = {destination: outputs}
+    elif suffix != ".npy":
         files = {os.path.join(destination, f"{name}.npy"): {name: array} for name, array in outputs.items()}
+    elif "y" in outputs:
+        files = {destination: {"y": outputs["y"]}}
+    else:
+        raise CaseError(f"The outputs are {', '.join(outputs)}, and none is y. Give --out a .npz file or a folder.")
     for path in files:
         if os.path.lexists(path):
             raise CaseError(f"{path} exists, and is never overwritten. Choose another --out.")

@@ -30,11 +30,17 @@ class OutputResult:
 @dataclass(frozen=True)
 class Explanation:
     causes: tuple[str, ...]
-    summary: str
+    condition: str  # completes "Your output matches torch if"
     fix: str  # in the code
     settings: Mapping[str, Any] = field(default_factory=dict)  # under which the output would be right
     # The patches that plant it in the reference. They cannot pass between processes, so a `Result` has none.
     changes: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    subject: str = "Your output"  # or the trace that it reproduces
+    remark: str = ""
+
+    @property
+    def summary(self) -> str:
+        return f"{self.subject} matches torch if {self.condition}. {self.remark}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Result:
     rule: Literal["noise", "allclose"] = "noise"
     outputs: tuple[OutputResult, ...] = ()
     rows_left_out: int = 0
+    first_row: int = 0  # above 0 if only the last tokens were exported
     notes: tuple[str, ...] = ()  # what was not compared, or was inferred
     gaps: tuple[str, ...] = ()  # why outputs that pass are not enough for the case to pass
     first_wrong: str = ""  # the first part of a stack that is wrong on its own, such as "layer 7"
@@ -153,7 +160,7 @@ def _explained(diagnosis: Diagnosis) -> list[str]:
     lines = [
         best.summary,
         fix,
-        *(f"It also matches{other.summary.partition('matches torch')[2]}" for other in others[:3]),
+        *(f"It also matches if {other.condition}. {other.remark}".rstrip() for other in others[:3]),
     ]
     if diagnosis.subtle:
         lines.append("The error is no larger than rounding could make it, but it follows this fault too closely.")

@@ -15,7 +15,6 @@ from ..folders.find import Folder, lone_folder
 from ..formats.files import read_arrays
 from ..formats.stored import from_memory
 from ..models.build import build_case
-from ..models.coverage import LAST_TOKEN_ONLY, LAST_TOKENS_ONLY
 from ..options import Options
 from ..results.cases import Result
 from ..settings.stated import override, state
@@ -64,11 +63,8 @@ def make_example(space: Space, draw: Draw, *, self_export: bool) -> Example:
     return Example(settings, {} if self_export else space.arrays(draw.choice, settings))
 
 
-def compute(subject: Subject, space: Space, scratch: str, draw: Draw) -> Computed:
-    example, path = (
-        make_example(space, draw, self_export=subject.self_export),
-        tempfile.mkdtemp(prefix="case-", dir=scratch),
-    )
+def compute(subject: Subject, example: Example, scratch: str, draw: Draw) -> Computed:
+    path = tempfile.mkdtemp(prefix="case-", dir=scratch)
     example.write(path)
     return Computed(draw, example, path, subject(path, example, draw))
 
@@ -97,7 +93,7 @@ def _checked(subject: Subject, path: str, example: Example) -> Result:
         return replace(result, status="fail", error=missing + result.error)
     if "reference" not in example.settings and not any(output.name in ("y", "logits") for output in result.outputs):
         return Result(path, "fail", "The output y is missing.")
-    if {LAST_TOKEN_ONLY, LAST_TOKENS_ONLY} & set(result.notes):
+    if result.first_row:
         return Result(path, "fail", "The output holds only the last rows. A sweep needs those of every step, joined.")
     return result
 

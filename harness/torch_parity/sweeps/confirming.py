@@ -24,9 +24,11 @@ def confirm(runner: Runner, failure: Attempt) -> Confirmation:
         failed += [runner.one(failure.draw).failed for _ in range(REPEATS - 1)]
     if all(failed):
         return Confirmation()
-    for earlier in dict.fromkeys([len(failure.ran.earlier[-1:]), len(failure.ran.earlier)]):  # the last one, then all
-        if earlier and fails_after(runner, failure.ran.earlier[-earlier:], failure):
-            return Confirmation(False, failure.ran.earlier[-earlier:])
+    before = failure.ran.earlier
+    if before and fails_after(runner, before[-1:], failure):
+        return Confirmation(False, before[-1:])
+    if len(before) > 1 and fails_after(runner, before, failure):
+        return Confirmation(False, before)
     return Confirmation(False, (), sum(failed), len(failed))
 
 

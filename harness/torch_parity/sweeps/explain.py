@@ -1,12 +1,14 @@
 """Diagnoses a sweep's failure. In a tiny case many faults look alike, so causes come from larger failing examples."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..checking import check_folder
 from ..options import Options
 from ..results.cases import Result, describe_case
+from ..settings.stated import override, state
 from .attempt import Attempt, case_folder
 
 MORE_EXAMPLES, ENOUGH_FAILURES = 40, 5
@@ -47,11 +49,25 @@ def explained(smallest: Attempt, first: Attempt, more: Iterator[Attempt]) -> Res
             if one.causes in shared
         ]
     where = f"another failing example ({describe_case(larger)})"
-    confirmed = {one.causes for one in result.explanations}
-    worded = tuple(
-        one if one.causes in confirmed else replace(one, summary=f"{one.summary} That was found on {where}.")
-        for one in explanations
-    )
+    own = {one.causes: one for one in result.explanations}
+    worded = []
+    for one in explanations:
+        if one.causes not in own:
+            one = replace(one, remark=f"That was found on {where}.")
+        # A setting is offered only if the smallest case, which is the one that is saved, passes with it.
+        worded.append(one if not one.settings or _passes(smallest, one.settings) else replace(one, settings={}))
     patterns = dict.fromkeys([result.diagnosis.pattern, larger.diagnosis.pattern])
-    diagnosis = replace(larger.diagnosis, explanations=worded, pattern=f" In {where}: ".join(patterns))
+    passes_with = larger.diagnosis.passes_with
+    diagnosis = replace(
+        larger.diagnosis,
+        explanations=tuple(worded),
+        pattern=f" In {where}: ".join(patterns),
+        passes_with=passes_with if passes_with and _passes(smallest, passes_with) else {},
+    )
     return replace(result, diagnosis=diagnosis)
+
+
+def _passes(one: Attempt, settings: Mapping[str, Any]) -> bool:
+    folder = case_folder(one.folder, one.settings)
+    stated = override(folder.stated, state(settings, "the advice"))
+    return bool(check_folder(folder._replace(stated=stated), Options(diagnose=False)))

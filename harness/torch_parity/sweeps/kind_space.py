@@ -120,8 +120,9 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
         value = state({key: value}, source)[key].value
         if key in _NOT_FOR_SWEEPS:
             raise CaseError(f"{source}: a sweep cannot take {key}. {_NOT_FOR_SWEEPS[key]}")
-        if (key in DIMENSIONS or key in ("kdim", "vdim")) and not (key != "batch") <= value <= LARGEST_DIMENSION:
-            raise CaseError(f"{source}: {key} must be from {int(key != 'batch')} to {LARGEST_DIMENSION}, not {value}.")
+        lowest = 0 if key == "batch" else 1
+        if key in (*DIMENSIONS, "kdim", "vdim") and not lowest <= value <= LARGEST_DIMENSION:
+            raise CaseError(f"{source}: {key} must be from {lowest} to {LARGEST_DIMENSION}, not {value}.")
         return value
 
     given = {key: valid(key, value) for key, value in fixed.items()}
@@ -134,6 +135,8 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
     for key, values in wanted.items():
         if key in given or key in ("kind", "gradients", "ignore"):
             raise CaseError(f"{source}: {key} is fixed, so it cannot vary.")
+        if key in KEYS and key not in model.keys and key not in (*DIMENSIONS, *_NOT_FOR_SWEEPS):
+            raise CaseError(f"{source}: the kind {model.kind} has no {key}, so it cannot vary. Choose another --kind.")
         if values is None:
             values = usual.get(key) or (KEYS[key].sweep if key in KEYS else None) or None
         if values is None:

@@ -1,13 +1,14 @@
 """Runs examples, several at once if asked, and gives their outcomes in order. No outcome depends on how many."""
 
 import contextlib
+import functools
 import itertools
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from .attempt import Attempt, Computed, compute, judged
+from .attempt import Attempt, Computed, compute, judged, make_example
 from .space import Draw, Space
 from .subjects import Subject
 
@@ -22,7 +23,12 @@ class Runner:
 
     def one(self, draw: Draw) -> Attempt:
         self.settle()
-        return judged(self.subject, compute(self.subject, self.space, self._scratch, draw))
+        return judged(self.subject, self._prepared(draw)())
+
+    def _prepared(self, draw: Draw) -> Callable[[], Computed]:
+        """The example is made in this thread, since that may run torch, whose settings all threads share."""
+        example = make_example(self.space, draw, self_export=self.subject.self_export)
+        return functools.partial(compute, self.subject, example, self._scratch, draw)
 
     def each(self, draws: Iterable[Draw]) -> Generator[Attempt, None, None]:
         """Only the subjects run side by side. The checks stay in this thread."""
@@ -34,7 +40,7 @@ class Runner:
         try:
             while True:
                 for draw in itertools.islice(draws, self._jobs + 1 - len(pending)):
-                    pending.append(self._pool.submit(compute, self.subject, self.space, self._scratch, draw))
+                    pending.append(self._pool.submit(self._prepared(draw)))
                 if not pending:
                     return
                 yield judged(self.subject, pending.popleft().result())

@@ -186,9 +186,11 @@ class _Shrinker:
         return any(map(self._takes, self._outcomes(self._draws(change, draws))))
 
     def _is_passing(self, change: Choice, *, may_shrink: bool = False) -> bool:
-        passes = 0
+        """No draw may fail, and half must pass: the subject may decline the others, or they may be inconclusive."""
+        passes = failures = 0
         for outcome in self._outcomes(self._draws(change, DRAWS)):
             if outcome.failed and (not may_shrink or self._takes(outcome)):
                 return False
-            passes += bool(outcome.result) - DRAWS * outcome.failed
-        return passes >= DRAWS / 2
+            failures += outcome.failed  # too faintly to be the smallest
+            passes += bool(outcome.result)
+        return not failures and passes >= DRAWS / 2

@@ -100,6 +100,8 @@ def parse_vary(argument: str) -> tuple[str, Sequence[Any] | None]:
 
 def from_range(usual: Sequence[int], span: range) -> list[int]:
     """The usual values that lie in it, its ends, powers of two and their neighbours, and an even spread."""
+    if not span:
+        raise CaseError(f"The range {span.start}..{span.stop - 1} is empty. Write its smaller end first.")
     edges = [2**power + step for power in range(7, 17) for step in (-1, 0, 1)]
     spread = span[:: max(1, len(span) // 64) | 1]
     return [value for value in (*usual, *edges * 4, *spread, span[0], span[-1]) if value in span]

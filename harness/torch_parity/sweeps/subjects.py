@@ -165,9 +165,8 @@ class PersistentCommand(Command):
         """A failure needs a new process more than once, so the next one starts meanwhile."""
         self._idle.append(self._spare or self._started())
         self._spare = self._started()
-        for server in self._idle[:-1][-1:]:
-            self._idle.remove(server)
-            server.process.end()
+        if len(self._idle) > 1:  # the one whose place it takes
+            self._idle.pop(-2).process.end()
 
     def interrupt(self) -> None:
         while self._idle:

@@ -139,7 +139,7 @@ def expected_arrays(case: Case) -> dict[str, Array] | None:
     for output in case.outputs:
         exact = expectation.exact[output.name]
         sigma = np.maximum(first.sigma[output.name], last.sigma[output.name])  # a check passes by either
-        compared = np.broadcast_to(True if output.compared is None else output.compared, exact.shape)
+        compared = output.compared_in(exact.shape)
         if not np.isfinite(exact + sigma).all() or not compared.any():
             return None
         if output.holds_lowest:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection
 
 from .. import atomic
 from ..errors import CaseError
@@ -59,7 +60,7 @@ def write_proposal(folder: Folder) -> str:
         if unknown:
             lines += ["# num_heads = ?", "", *_names_table(unknown)]
         else:
-            lines += _settings(Conventions(arrays, stated))
+            lines += _settings(Conventions(arrays, stated), given)
         if names:
             if not unknown:  # or the table has begun already
                 lines.append("[names]")
@@ -75,7 +76,7 @@ def write_proposal(folder: Folder) -> str:
     return f"{text}\nWrote {path}. Confirm that it says what you intended, then run `parity check`."
 
 
-def _settings(conventions: Conventions) -> list[str]:
+def _settings(conventions: Conventions, given: Collection[str]) -> list[str]:
     starts = conventions.starts()
     guess = next((found for start in starts if (found := conventions.improve(start)) is not None), None)
     kind = conventions.case(starts[0]).settings.kind
@@ -90,7 +91,9 @@ def _settings(conventions: Conventions) -> list[str]:
         "# Your output matches torch with these settings:" if guess else "# Your output matches torch as it is."
     )
     for key, value in guess.items():
-        if key == "num_heads" and len(counts := conventions.matching_head_counts(guess)) > 1:
+        if key in given:
+            lines.append(f"# {toml_line(key, value)}  # but you have stated otherwise, so look for a bug")
+        elif key == "num_heads" and len(counts := conventions.matching_head_counts(guess)) > 1:
             lines.append(f"# num_heads = ?  # this case cannot tell: each of {counts} matches")
         elif key in _DOUBTFUL:
             lines.append(

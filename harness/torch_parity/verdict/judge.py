@@ -232,14 +232,15 @@ def summarize(expectation: Expectation, comparison: Comparison) -> OutputResult:
     detail = ""
     if status != "pass":
         at = np.unravel_index(np.abs(z if status == "fail" else error).argmax(), z.shape)
-        exported = output.view(np.arange(z.size).reshape(output.shape))[at]
-        index = [int(i) for i in np.unravel_index(exported, output.shape)]
+        exported = output.view(np.arange(z.size).reshape(output.shape))
+        index = [int(i) for i in np.unravel_index(exported[at], output.shape)]
         got, expected = float(output.values[at]), float(expectation.exact[output.name][at])
         digits = next((n for n in range(6, 17) if f"{got:.{n - 1}g}" != f"{expected:.{n - 1}g}"), 17)
         places = [int(i) + (output.first_row if axis == z.ndim - 2 else 0) for axis, i in enumerate(at)]
-        axes = ", ".join(
-            f"{word} {i}" for word, i in zip(output.axes, places, strict=False) if word and "axis-" not in word
-        )
+        named = list(zip(exported.strides, output.axes, places, strict=False))
+        if not exported.flags.c_contiguous:  # in the order of the user's own axes
+            named.sort(key=lambda axis: -axis[0])
+        axes = ", ".join(f"{word} {i}" for _, word, i in named if word and "axis-" not in word)
         detail = f"worst at {index}{f' ({axes})' if axes else ''}: {got:.{digits}g}, expected {expected:.{digits}g}"
     energy = np.square(live_error(comparison) if status == "pass" else error).sum()
     relative = math.sqrt(energy / np.square(_compared_sizes(expectation, output)).sum()) if energy else 0.0

@@ -34,7 +34,7 @@ def implausible_noise(expectation: Expectation, comparisons: list[Comparison]) -
             continue
         stored = FORMATS[output.stored.type].roundoff if output.stored else 0
         limit = min(MOST_SHARE, MOST_ROUNDINGS * max(_unit(case.settings), stored, FORMATS["float32"].roundoff ** 2))
-        compared = np.broadcast_to(True if output.compared is None else output.compared, one.error.shape).any(-1)
+        compared = output.compared_in(one.error.shape).any(-1)
         sizes = token_rms(output.unmasked(np.abs(expectation.exact[output.name])))[compared]
         if not sizes.any():
             continue

@@ -10,12 +10,10 @@ from ...numerics.run import Step
 from . import needs
 from .entry import Cause, Variant, both, by_sublayer, wrapping
 
-_FLOOR = -1e30  # -inf minus itself is NaN
-
 
 def _diagonal(step: Step, scores: Tensor) -> Tensor:
     p: Tensor = step(scores).detach()
-    finite = scores.clamp_min(_FLOOR)
+    finite = scores.clamp_min(steps.LOWEST_SCORE)  # -inf minus itself is NaN
     return p + (finite - finite.detach()) * p * (1 - p)
 
 

@@ -47,9 +47,7 @@ def _layouts(case: Case) -> Iterator[Variant]:
     yield inputs
     yield output
     if case.dims.queries % case.dims.keys == 0:  # the keys would be the heads of k, which those of q share
-        exchanged = wrapping(
-            f"the axes are taken for {theirs}, so that attention runs over the heads", attend, over_heads
-        )
+        exchanged = wrapping(f"your arrays are {theirs}, though the case takes them for {ours}", attend, over_heads)
         yield replace(exchanged, settings={"head_layout": other}, audited_as=None)
 
 

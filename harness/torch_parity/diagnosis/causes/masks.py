@@ -241,12 +241,11 @@ def _fitted_factors(case: Case) -> Iterator[Fit]:
 
 
 # What implementations do with a query that sees no key.
-MASKED_SCORE = -1e30  # a finite stand-in for -inf
 AS_UNMASKED = replacing("", steps.clear_empty_rows, lambda probabilities, bias: probabilities)
 GIVES_NAN = both("", AS_UNMASKED, replacing("", steps.open_blind_rows, lambda bias, _: bias))
 GIVES_MEAN = both(
     "",
-    replacing("", steps.open_blind_rows, lambda bias, _: bias.clamp_min(MASKED_SCORE)),
+    replacing("", steps.open_blind_rows, lambda bias, _: bias.clamp_min(steps.LOWEST_SCORE)),
     replacing(
         "", steps.clear_empty_rows, lambda p, bias: torch.where(bias.amax(-1, True) > -math.inf, p, 1 / p.shape[-1])
     ),

@@ -16,7 +16,7 @@ from ...numerics.masks import Mask, hidden
 from ...numerics.run import Patch, Step
 from . import needs
 from .entry import Cause, Variant, both, is_bare, replacing, wrapping
-from .masks import AS_UNMASKED, GIVES_MEAN, GIVES_NAN, MASKED_SCORE
+from .masks import AS_UNMASKED, GIVES_MEAN, GIVES_NAN
 
 USUAL_TILES = (4, 8, 16, 32, 64, 128, 256, 512)
 OTHER_TILES = (5, 6, 7, *range(9, 16), 24, 48, 96, 192)
@@ -74,7 +74,7 @@ def _not_rescaled(tile: int, *, backwards: bool) -> Variant:
             running, at = scores.cummax(-1).values, tile_start + tile - 1
         then = running.gather(-1, at.clamp(0, count - 1).expand(scores.shape))
         total = (scores - scores.amax(-1, keepdim=True)).exp().sum(-1, keepdim=True)
-        return torch.where(scores > MASKED_SCORE / 2, (scores - then).exp() / total, 0)
+        return torch.where(scores > steps.LOWEST_SCORE / 2, (scores - then).exp() / total, 0)
 
     order = ", from the last tile to the first" if backwards else ""
     what = f"the sum of values is not rescaled when the maximum rises between tiles of {tile} keys{order}"
@@ -94,7 +94,7 @@ def _tiles(case: Case) -> Iterator[Variant]:
 
 def _empty_rows(case: Case) -> Iterator[Variant]:
     def finite(part: Array) -> Array:
-        return np.where(hidden(part), MASKED_SCORE, 0 if part.dtype == bool else part)
+        return np.where(hidden(part), steps.LOWEST_SCORE, 0 if part.dtype == bool else part)
 
     def with_finite_arrays(step: Step, mask: Mask, *block: Any) -> Any:
         return step(mask.with_arrays(finite), *block)

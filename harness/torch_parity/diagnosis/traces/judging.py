@@ -22,7 +22,7 @@ class Judged(NamedTuple):
 
 
 def judge_traces(matcher: Matcher, likenesses: Mapping[Trace, Likeness], tensors: Tensors) -> dict[Trace, Judged]:
-    case, order = matcher.case, {name: place for place, name in enumerate(matcher.lineage.parents)}
+    case, order = matcher.case, matcher.lineage.order
     far_off = FAR_OFF if case.settings.precision in ("float32", "float64") else 1
     judged = {trace: Judged(one, False, None) for trace, one in likenesses.items() if one.distance > far_off}
     traces = sorted(likenesses.keys() - judged.keys(), key=lambda trace: (order[likenesses[trace].value], trace.name))

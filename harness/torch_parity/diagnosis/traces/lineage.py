@@ -33,6 +33,11 @@ class Lineage(TorchFunctionMode):
         self.parents[name], self.shapes[name] = getattr(value, _ATTRIBUTE, _NONE), tuple(value.shape)
         setattr(value, _ATTRIBUTE, frozenset([name]))
 
+    @property
+    def order(self) -> dict[str, int]:
+        """Each value's turn in the run."""
+        return {name: place for place, name in enumerate(self.parents)}
+
     def behind(self, names: Iterable[str], stopping_at: Collection[str] = ()) -> set[str]:
         """These values, and all that they are computed from."""
         found, pending = set(), list(names)

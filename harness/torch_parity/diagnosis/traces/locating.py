@@ -29,6 +29,7 @@ CLEARLY_NEARER, REPRODUCED = 0.35, 0.02  # beyond chance; and so near that no ot
 # The work allowed for such runs, in the nanoseconds of `Case.work`, and the bounds on their number.
 MOST_WORK, FEWEST_RUNS, MOST_RUNS = 3e9, 6, 300
 SKIPPED_SHARE = 0.05  # of a run's work, that remains when all of its values are skipped
+SKIPPED_SHARE_OF_MODULE = 1 / 3  # there, only the linear layers can be skipped
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Locator:
         return location
 
     def _first_placed(self, placed: dict[Trace, Likeness], target: Output) -> tuple[Trace | None, float]:
-        order = {name: place for place, name in enumerate(self._lineage.parents)}
+        order = self._lineage.order
         for trace in sorted(placed, key=lambda trace: (order[placed[trace].value], placed[trace].distance)):
             # No step computes an input, and later values resemble it, so it takes proof that one was misread.
             limit = CLEARLY_NEARER if placed[trace].value.startswith(INPUT) else FURTHER
@@ -113,7 +114,7 @@ class Locator:
     ) -> tuple[Trace, Likeness] | None:
         """The guess that helps most, of those up to the first that clearly does."""
         best, least = None, NEARER
-        order = {name: place for place, name in enumerate(self._lineage.parents)}
+        order = self._lineage.order
         # The runs may not last for all layouts, so every value is tried in its likeliest one before any in its second.
         trials = [
             (rank, one, name, layout)
@@ -163,7 +164,7 @@ class Locator:
         )
 
     def _location(self, trace: Trace | None, likeness: Likeness | None, output: Output) -> Location:
-        lineage, order = self._lineage, {name: place for place, name in enumerate(self._lineage.parents)}
+        lineage, order = self._lineage, self._lineage.order
         ends = [likeness.value] if likeness else self._ends(output)
         behind = lineage.behind(ends)
         useful = {one: like for one, like in self._right.items() if like.value in behind and like.value not in ends}
@@ -186,7 +187,7 @@ class Locator:
             feeds |= {
                 name: np.broadcast_to(np.float32(0), lineage.shapes[name]) for name in unused if name not in needed
             }
-            share = min(1, len(needed) / len(order) + (1 / 3 if survey else SKIPPED_SHARE))
+            share = min(1, len(needed) / len(order) + (SKIPPED_SHARE_OF_MODULE if survey else SKIPPED_SHARE))
         stretch = replace(self._case, outputs=(output,), feeds=feeds, share_of_work=share)
         return Location(trace, likeness, last_right, lineage.in_order(behind - self.verified), stretch)
 

@@ -34,7 +34,7 @@ def _layout_words(likeness: Likeness) -> str:
 
 
 def report(locator: Locator, location: Location | None) -> TraceReport:
-    order = {name: place for place, name in enumerate(locator.matcher.lineage.parents)}
+    order = locator.matcher.lineage.order
     rows = []
     for trace in (trace for trace in locator.traces if not trace.is_output):
         judged = locator.judged.get(trace)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...formats.precision import FORMATS, Array
+from ...formats.precision import Array
 from ...numerics.run import Run
 from ..evaluate import NAMED
 from ..model import ARITHMETIC_KEYS, Case, Model, Part
@@ -54,7 +53,7 @@ class ModuleModel(Model):
         feeds = {
             output.keys[0].removeprefix(NAMED): values
             for output in states
-            if output.keys[0].startswith(NAMED) and (values := _usable(case, output)) is not None
+            if output.keys[0].startswith(NAMED) and (values := output.as_feed(case.settings.precision)) is not None
         }
         if not feeds:
             return [case]
@@ -88,13 +87,3 @@ class ModuleModel(Model):
     def sizes(self, case: Case) -> dict[str, int]:
         sizes = {"B": case.dims.batch, "L": case.dims.queries} if case.dims.batched else {}
         return sizes | {"layers": case.layers} if case.layers > 1 else sizes
-
-
-def _usable(case: Case, output: Output) -> Array | None:
-    """A hidden state as the next layer's input, if it is finite, and stored as exactly as it was computed."""
-    if output.values is None or output.stored is None:
-        return None
-    if FORMATS[output.stored.type].roundoff > FORMATS[case.settings.precision].roundoff:
-        return None
-    values = output.values if output.rows is None else np.where(output.rows.left_out, 0, output.values)
-    return values if np.isfinite(values).all() else None

@@ -17,6 +17,7 @@ from ..slots import ATTENTION_MAP
 from .program import Outcome, Program
 
 _NUMBERED = re.compile(r"(.*)(hidden_states|attentions)\.(\d+)")
+_ALONG_THE_WAY = re.compile(r"hidden_states|\.\d+$")  # such as image_hidden_states and router_logits.0
 _TOKEN_AXES = ("sample", "position", "channel")
 
 
@@ -69,6 +70,8 @@ class Offered:
             output = self._numbered(output, numbered[1], numbered[2], int(numbered[3]))
         elif key == "encoder_last_hidden_state":
             output = output._replace(depth=self._depth("encoder_", math.inf))
+        elif _ALONG_THE_WAY.search(key):
+            output = output._replace(is_intermediate=True)
         elif self.program.generates and value.ndim == 3:
             output = _last_token(output, exported)
         return self._without_padding(output, key, tuple(value.shape))
@@ -88,7 +91,7 @@ class Offered:
         layers = self.program.survey.layers
         if layer := self.outcome.layers.get(f"{side}hidden_states.{number}"):
             return layers.index(layer)
-        own = [path for path in layers if "encoder" in path] if side == "encoder_" else layers
+        own = [path for path in layers if "encoder" in path and "decoder" not in path] if side == "encoder_" else layers
         is_last = f"{side}hidden_states.{number + 1}" not in self.outcome.outputs
         return len(own) if is_last else int(min(number, len(own) - 1))
 

@@ -113,7 +113,7 @@ def _take_weights(
 
 
 def _found_instead(key: str, names: Collection[str]) -> str:
-    return did_you_mean(key, names).replace("Did you mean", "Is it")
+    return did_you_mean(key, names, "Is it")
 
 
 def _take_inputs(

@@ -26,6 +26,7 @@ MOST_LAYERS = 2000  # each takes a millisecond to build, before any weight is mi
 _REMOVED_KEYS = re.compile(r"_?(attn|experts)_implementation\w*|auto_map|transformers_weights|use_pretrained_backbone")
 _REMOVED_KEYS_TOO = ("return_dict", "output_attentions", "output_hidden_states", "dtype", "torch_dtype", "use_kernels")
 OWN_CODE = "config.json points to the model's own code, which was not run; transformers' class stood in for it"
+UNMASKED_PADDING = "input_ids is padded, but there is no attention_mask, so torch attends to the padding"
 NO_INPUTS = ("labels", "past_key_values")
 
 
@@ -76,10 +77,18 @@ def pretrained_program(config: Config, arrays: list[Stored], stated: Stated) -> 
         with _quiet(transformers):
             return _outputs(transformers, model, tensors | options)
 
-    generates, notes = model.can_generate(), (OWN_CODE,) if config.values.get("auto_map") else ()
+    generates, notes = model.can_generate(), _notes(config, inputs)
     return Program(
         name, "transformers", model, call, weights, marks, inputs, others, names, generates=generates, notes=notes
     )
+
+
+def _notes(config: Config, inputs: dict[str, Stored]) -> tuple[str, ...]:
+    notes = [OWN_CODE] if config.values.get("auto_map") else []
+    ids = inputs["input_ids"].read() if "input_ids" in inputs and "attention_mask" not in inputs else None
+    if ids is not None and ids.ndim == 2 and len(ids) > 1 and config.values.get("pad_token_id") in ids[:, [0, -1]]:
+        notes.append(UNMASKED_PADDING)
+    return tuple(notes)
 
 
 def _load(transformers: Any, kind: Any, config: Config, checkpoint: dict[str, Tensor], *, wants_maps: bool) -> Any:
@@ -177,7 +186,7 @@ def _check_report(name: str, config: Config, report: dict[str, Any], arrays: dic
         more = f" {len(missing) - 1} more are missing too." if missing[1:] else ""
         raise MissingArray(
             f'The case has no "{missing[0]}", which {name} needs.'
-            f"{did_you_mean(missing[0], unused).replace('Did you mean', 'Is it')}{more} Export every weight, or name "
+            f"{did_you_mean(missing[0], unused, 'Is it')}{more} Export every weight, or name "
             f"the class that they belong to under architectures in {config.path}."
         )
 

@@ -25,7 +25,7 @@ from .masked import with_masked_elements
 from .model import WEIGHED, ModuleModel
 from .outputs import Offered, canonical_shape, plain_output
 from .pretrained import NO_INPUTS
-from .program import Program, has_fractions
+from .program import Outcome, Program, has_fractions
 
 
 def read_case(program: Program, stated: Stated, *, every_output: bool) -> Case:
@@ -61,9 +61,15 @@ def read_case(program: Program, stated: Stated, *, every_output: bool) -> Case:
         torch_oracle=program.name,
         stack=Stack(tuple(Layer(path, place, place) for place, path in enumerate(program.survey.layers))),
         mask_true_applies=False,
-        notes=program.notes,
+        notes=(*program.notes, *_head_note(outcome, outputs)),
         doubt=doubt,
     )
+
+
+def _head_note(outcome: Outcome, outputs: list[Output]) -> list[str]:
+    if "logits" in outcome.outputs and not any("logits" in output.keys for output in outputs):
+        return ["the logits were not exported, so the head that computes them was not checked"]
+    return []
 
 
 def _is_float(stored: Stored, precision: str) -> bool:

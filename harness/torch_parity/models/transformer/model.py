@@ -43,7 +43,7 @@ class Transformer(Kind):
     kind: str
     has_layers: bool = True
     stacked: bool = False  # any number of layers, not just one
-    has_memory: bool = False
+    has_memory: bool = False  # a second sequence, which its layers attend to
     has_encoder: bool = False  # which makes the memory
     is_language_model: bool = False
     learns_positions: bool = False

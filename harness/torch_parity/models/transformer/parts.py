@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from ...formats.precision import FORMATS, Array
 from ...naming.structure import Stack
 from ..model import Case, Part
 from ..outputs import Output
@@ -19,7 +16,9 @@ def split_at_hidden_states(case: Case) -> list[Case]:
     feeds = {
         place: values
         for place, output in by_layer
-        if output.role == "tokens" and place < len(layers) and (values := _usable(case, output)) is not None
+        if output.role == "tokens"
+        and place < len(layers)
+        and (values := output.as_feed(case.settings.precision)) is not None
     }
     groups: dict[int | None, list[tuple[int, Output]]] = {}
     for place, output in by_layer:
@@ -52,17 +51,6 @@ def _describe(part: Case) -> Part:
     if len(layers) == 1:
         return Part(f"layer {layers[0].number}{along}", layers[0].number)
     return Part(f"layers {layers[0].number} to {layers[-1].number}{along}")
-
-
-def _usable(case: Case, output: Output) -> Array | None:
-    """A hidden state as the next layer's input, if it is whole, finite, and stored as exactly as it was computed."""
-    if output.values is None or output.stored is None or output.first_row:
-        return None
-    if FORMATS[output.stored.type].roundoff > FORMATS[case.settings.precision].roundoff:
-        return None
-    values = output.values.astype(np.float64)
-    values[case.rows.left_out[:, 0]] = 0  # whatever those hold must not reach the others
-    return values if np.isfinite(values).all() else None
 
 
 def first_tokens(case: Case, count: int) -> Case:

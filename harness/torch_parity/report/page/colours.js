@@ -43,6 +43,6 @@ function errorScale(values) {
   if (highest <= 1) return { colour: value => blend(BLUES, value), legend: ["0", BLUES, "1x"] };
   return {
     colour: value => value <= 1 ? blend(WITHIN_NOISE, value) : blend(WRONG, Math.log(value / lowest) / Math.log(highest / lowest)),
-    legend: ["right: 0", WITHIN_NOISE, "1x", `    wrong: ${lowest > 1 ? "≤" : ""}${number(lowest, 2)}x`, WRONG, `${number(highest, 2)}x`],
+    legend: ["right", WITHIN_NOISE, `    wrong, by ${number(lowest, 2)}x${lowest > 1 ? " or less" : ""}`, WRONG, `${number(highest, 2)}x`],
   };
 }

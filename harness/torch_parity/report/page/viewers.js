@@ -54,7 +54,7 @@ function showError(box, picture, unit) {
   const scale = errorScale(valuesOf(picture, "error"));
   const height = Math.min(Math.max(cellsAlong(picture.rows) * (LABEL_PIXELS + 2), 100), LARGEST_MAP);
   show(box, picture, { sample: picture.worst[0], head: picture.worst[1] }, {
-    caption: "One element above 1x fails. The table's score also counts their RMS, so it may be up to three times the worst one.",
+    caption: "Each element's error, as a multiple of what is allowed. If most are wrong, the score above is higher than any one.",
     controls: [],
     thumbnails: "error",
     scale: () => scale,
