@@ -266,8 +266,3 @@ def test_a_command_on_windows_is_refused_with_the_reason(monkeypatch):
     monkeypatch.delattr(os, "killpg")
     with pytest.raises(torch_parity.CaseError, match="POSIX"):
         torch_parity.sweep(["true"])
-
-
-def test_a_feature_that_the_kind_lacks_cannot_vary():
-    with pytest.raises(torch_parity.CaseError, match="mha has no activation"):
-        torch_parity.sweep(["true"], vary=["activation"])

@@ -135,8 +135,6 @@ def make_space(fixed: Mapping[str, Any], vary: Mapping[str, Any] | Sequence[str]
     for key, values in wanted.items():
         if key in given or key in ("kind", "gradients", "ignore"):
             raise CaseError(f"{source}: {key} is fixed, so it cannot vary.")
-        if key in KEYS and key not in model.keys and key not in (*DIMENSIONS, *_NOT_FOR_SWEEPS):
-            raise CaseError(f"{source}: the kind {model.kind} has no {key}, so it cannot vary. Choose another --kind.")
         if values is None:
             values = usual.get(key) or (KEYS[key].sweep if key in KEYS else None) or None
         if values is None:
