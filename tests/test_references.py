@@ -386,3 +386,17 @@ def test_outputs_without_a_y_can_be_saved(parity, tmp_path):
     assert "none is y" in parity("reference", "case", "--references=mine.py", "--out=y.npy").err
     assert parity("reference", "case", "--references=mine.py", "--out=out").status == 0
     assert np.load(tmp_path / "out/y.1.npy").shape == (3, 4)
+
+
+@pytest.mark.parametrize("eps", [lambda x: 1e-5, lambda x: torch.finfo(x.dtype).eps])
+def test_tf32_products_pass_once_they_are_stated(eps):
+    def normed_product(x, weight):
+        y = x @ weight
+        return y * (y.square().mean(-1, keepdim=True) + eps(y)).rsqrt()
+
+    arrays = {"x": normal(9, 64) / 3, "weight": normal(64, 48) / 3}  # with more bits than tf32 keeps
+    cut = [(x.view(torch.int32) >> 13 << 13).view(torch.float32) for x in arrays.values()]
+    arrays["y"] = normed_product(*cut)
+    assert "tf32" in torch_parity.check(arrays, reference=normed_product).message
+    assert torch_parity.check(arrays, reference=normed_product, precision="tf32")
+    assert not torch_parity.check(arrays | {"y": arrays["y"] * 1.1}, reference=normed_product, precision="tf32")

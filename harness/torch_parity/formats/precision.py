@@ -23,6 +23,11 @@ FORMATS = {
 }
 
 
+def storage_type(precision: str) -> str:
+    """tf32 is a way to multiply, and its numbers are kept as float32."""
+    return "float32" if precision == "tf32" else precision
+
+
 def numpy_type(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CaseError, blaming
-from ...formats.precision import FORMATS, Array
+from ...formats.precision import FORMATS, storage_type, Array
 from ...numerics.host import shielded
 from ...numerics.run import Run
 from ...settings.keys import Settings
@@ -55,7 +55,7 @@ def with_own_limits(
     program: Program, first: Outcome, run: Callable[..., Outcome], settings: Settings
 ) -> tuple[dict[str, Tensor], str]:
     """The outputs of a program that uses its type's eps or tiny, once the precision is known, and any doubt of them."""
-    precision = settings.precision
+    precision = storage_type(settings.precision)
     if precision == "float32":
         return first.outputs, ""
     own = run(settings, limits=getattr(torch, precision))

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ...formats.precision import Array
+from ...formats.precision import Array, storage_type
 from ...numerics.steps import LOWEST_SCORE
 from ..outputs import Output
 
@@ -17,7 +17,7 @@ FEWEST_OF_ROW = 1 / 8
 
 def lowest_value(precision: str) -> float:
     """This and any lower value, -inf too, all say "hidden"."""
-    return max(LOWEST_SCORE, torch.finfo(getattr(torch, precision)).min)
+    return max(LOWEST_SCORE, torch.finfo(getattr(torch, storage_type(precision))).min)
 
 
 def with_masked_elements(output: Output, exact: Array, precision: str) -> Output:
