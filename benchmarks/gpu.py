@@ -131,7 +131,7 @@ def unstated_tf32(kind, seed):
         with on_gpu("tf32"):
             outputs = plain_torch.outputs(arrays, settings)
         result = torch_parity.check(arrays | outputs, **settings)
-        counts.update(cases=1, failed=result.status == "fail", told="tf32" in result.message)
+        counts.update(cases=1, failed=result.status == "fail", naming_tf32="tf32" in result.message)
         if "tf32" not in result.message:
             print(result, file=sys.stderr)
     return counts
@@ -159,9 +159,7 @@ def main(first_seed, keep):
                 alarms = counts["fail"] + counts["error"]
                 print(f"| {title} | {precision} | {counts['pass']} | {counts['inconclusive']} | {alarms} |", flush=True)
         counts = sum(unstated, Counter())
-    print(
-        f"\nOf {counts['cases']} tf32 layers checked as float32, {counts['failed']} fail, and {counts['told']} name tf32."
-    )
+    print(f"\ntf32 layers checked as float32: {dict(counts)}")
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def test_printed_values_are_recognised(form, words, all_arrays):
 def test_the_worst_element_has_its_axes_named():
     made = case(batch_first=False)
     made.arrays["y"][4, 1, 7] += 1
-    assert "worst at [4, 1, 7] (sample 1, position 4, channel 7)" in str(made.check())
+    assert "worst at [4, 1, 7] (position 4, sample 1, channel 7)" in str(made.check())
 
 
 def test_reversed_shapes_do_not_blame_a_square_matrix():

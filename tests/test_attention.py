@@ -327,13 +327,6 @@ def test_an_audit_asks_for_the_cases_that_a_kernel_needs(parity):
     assert not wanted & blind()
 
 
-def test_the_report_draws_it(parity):
-    with_outputs(drawn("attention", lse=True, key_lengths=True), is_causal=True).write("wrong")
-    assert parity("check", "wrong", "--html", "report.html").status == 1
-    with open("report.html") as page:
-        assert 'alt="Attention, sample' in page.read()
-
-
 @pytest.mark.parametrize("per_layer", [False, True])
 def test_a_layer_has_the_same_features(per_layer):
     features = {"softcap": 2.0, "window_left": 2, "window_right": 1, "sinks": True, "alibi_slopes": True}

@@ -13,6 +13,7 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from helpers import PARITY, case, drawn, random
+from test_attention import with_outputs
 from tiny_models import inputs_for, outputs_of, save, tiny
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^{ &amp; 'a\\"
@@ -189,6 +190,11 @@ def test_a_bar_names_all_layers_between_two_states(opened):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_kernel_with_key_lengths_and_lse_has_its_maps(opened):
+    with_outputs(drawn("attention", lse=True, key_lengths=True), is_causal=True).write("case")
+    assert read(opened("case"), "attention", 0, 0)[0].endswith("query 0, key 0")
+
+
 def test_a_model_of_transformers_has_its_maps(opened):
     model = tiny("T5ForConditionalGeneration")
     inputs = inputs_for(model)
@@ -214,7 +220,7 @@ def test_a_narrow_window_in_both_themes(opened, theme, width):
     write("a/rather/long/path/to/the/case", arrays | {"attn_weights": exact}, tokens=["a long token"] * 9)
     write("a/second", arrays)
     page = opened("a", color_scheme=theme, viewport={"width": width, "height": 800})
-    expect(page.locator(".attention")).to_be_visible()
+    expect(page.locator(".attention").first).to_be_visible()
     overflowing = "[document.documentElement, ...document.querySelectorAll('.scrolls, .heatmap')]"
     assert page.evaluate(f"{overflowing}.filter(node => node.scrollWidth > node.clientWidth).length") == 0
     assert page.locator(".case .name").first.bounding_box()["width"] > 0.8 * width

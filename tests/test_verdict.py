@@ -14,7 +14,7 @@ from helpers import Made, built, case, causes, drawn, random
 from torch_parity.formats.precision import round_to
 from torch_parity.verdict import rounding
 from torch_parity.verdict.expectation import Expectation
-from torch_parity.verdict.judge import judge
+from torch_parity.verdict.judge import PASS_AT, judge
 
 
 def assert_no_alarm(results):
@@ -55,10 +55,18 @@ def test_the_limit_for_the_rms_error(precision, sigmas, status):
 
 
 @pytest.mark.parametrize(("sigmas", "status"), [(5.8, "pass"), (6.2, "fail")])
-def test_the_limit_for_one_element(sigmas, status):
+def test_the_limit_for_one_element(sigmas, status, monkeypatch):
+    for runs in 1, 4, 16:  # whose estimate for one element is rough
+        monkeypatch.setitem(PASS_AT, runs, 0)
     error = np.zeros((3, 5, 32))
     error[1, 2, 3] = sigmas
     assert with_error(case("encoder_layer", head_dim=16), error).check(diagnose=False).status == status
+
+
+def test_few_runs_pass_no_element_at_twice_the_limit():
+    expectation = Expectation(built(case("encoder_layer", head_dim=16)))
+    *early, last = expectation.levels()
+    assert max((PASS_AT[level.runs] * level.sigma["y"] / last.sigma["y"]).max() for level in early) < 2
 
 
 def test_noise_that_is_cut_from_the_pool_is_as_large_and_as_independent(monkeypatch):

@@ -18,15 +18,23 @@ from .parser import make_parser
 INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
+def _import_torch() -> None:
+    """It makes many objects and no garbage, so the collector is kept off them.
+
+    This comes before our own imports, since Hypothesis warns if its objects are frozen.
+    """
+    gc.disable()
+    importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()
+
+
 def _load(command: str, owns_process: bool) -> Callable[[argparse.Namespace], int]:
-    """Imports torch, which makes many objects and no garbage. In our own process, the collector is kept off them."""
-    if owns_process:
-        gc.disable()
-    command = "listing" if command == "list" else command
+    if command == "list":
+        command = "listing"
+    elif owns_process:
+        _import_torch()
     module = importlib.import_module(f".{'tools' if command in ('audit', 'init', 'reference') else command}", __name__)
-    if owns_process:
-        gc.freeze()
-        gc.enable()
     function: Callable[[argparse.Namespace], int] = getattr(module, command)
     return function
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CaseError, blaming
-from ...formats.precision import FORMATS, storage_type, Array
+from ...formats.precision import FORMATS, Array, storage_type
 from ...numerics.host import shielded
 from ...numerics.run import Run
 from ...settings.keys import Settings

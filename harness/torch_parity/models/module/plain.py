@@ -13,6 +13,7 @@ from ...formats.stored import Stored, from_memory
 from ...naming.names import GRADIENT
 from ...numerics.lowering.marks import Mark
 from ...settings.stated import Stated, stated_value
+from ..skip_init import SkipInit
 from .building import in_float64
 from .naming import by_name
 from .program import Program, flattened
@@ -54,7 +55,11 @@ def _frozen(value: Any) -> Any:
 def _built(name: str, kind: Reference, keywords: dict[str, Any], is_users: bool) -> Reference:
     # torch's own layers have no tables but their weights, so they need no memory.
     device = "cpu" if is_users else "meta"
-    with blaming(f"{name} cannot be built", "Its constructor's arguments go under [arguments]."), in_float64(device):
+    with (
+        blaming(f"{name} cannot be built", "Its constructor's arguments go under [arguments]."),
+        in_float64(device),
+        SkipInit(),
+    ):
         module: Reference = kind(**keywords)
     return module
 

@@ -18,6 +18,7 @@ from ...numerics import steps
 from ...numerics.attention import Context, score_scale
 from ...numerics.masks import BLOCK_ELEMENTS, Mask, blocks
 from ...numerics.run import Run
+from ..skip_init import SkipInit
 
 Module = TypeVar("Module", bound=nn.Module)
 Values = list[tuple[nn.Module, dict[str, Any]]]
@@ -77,7 +78,8 @@ def _emptied(module: Module) -> Module:
 def _attention_module(width: int, heads: int, kdim: int, vdim: int, add_zero_attn: bool, site: str) -> _Attention:
     """`site` keeps a decoder's two attentions apart."""
     options: dict[str, Any] = {"kdim": kdim, "vdim": vdim, "add_zero_attn": add_zero_attn, "batch_first": True}
-    return _emptied(_Attention(width, heads, dropout=0.0, device="meta", **options))
+    with SkipInit():
+        return _emptied(_Attention(width, heads, dropout=0.0, device="meta", **options))
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,7 +88,10 @@ def _layer_module(
 ) -> Any:
     module_type = nn.TransformerDecoderLayer if memory else nn.TransformerEncoderLayer
     function = steps.ACTIVATIONS[activation]  # never an nn.Module: torch would replace that by ReLU
-    module = module_type(width, heads, 1, 0.0, function, eps, batch_first=True, norm_first=norm_first, device="meta")
+    with SkipInit():
+        module = module_type(
+            width, heads, 1, 0.0, function, eps, batch_first=True, norm_first=norm_first, device="meta"
+        )
     module.self_attn = _attention_module(width, heads, width, width, add_zero_attn, "self")
     if memory:
         module.multihead_attn = _attention_module(width, heads, memory, memory, add_zero_attn, "cross")
