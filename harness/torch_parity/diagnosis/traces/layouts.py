@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return np.asarray(np.ravel_multi_index(tuple(found), self.axes))
 
     def as_value(self, trace: Array, shape: Shape) -> Array:
-        values = trace.reshape(self.shape).transpose(np.argsort(self.order))
+        values = trace.reshape(self.shape).transpose(np.argsort(self.order).tolist())
         if self.pairs:
             values = values.reshape(*self.axes[:-1], *self.pairs[::-1]).swapaxes(-1, -2)
         return values.reshape(shape)
