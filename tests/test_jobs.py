@@ -13,7 +13,7 @@ from helpers import PARITY, case, drawn
 
 JOBS_DIE = """
 import os, torch_parity.cli.jobs as jobs
-os.sched_getaffinity = lambda _: {0, 1, 2}
+os.process_cpu_count = lambda: 3
 def check(folder, options, check=jobs.check_folder):
     if folder.path.endswith("050"):
         open("died", "w").close()

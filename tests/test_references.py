@@ -400,3 +400,10 @@ def test_tf32_products_pass_once_they_are_stated(eps):
     assert "tf32" in torch_parity.check(arrays, reference=normed_product).message
     assert torch_parity.check(arrays, reference=normed_product, precision="tf32")
     assert not torch_parity.check(arrays | {"y": arrays["y"] * 1.1}, reference=normed_product, precision="tf32")
+
+
+def test_annotations_may_use_names_that_only_a_type_checker_imports():
+    def doubled(x: Float[torch.Tensor]):  # noqa: F821
+        return 2 * x
+
+    assert torch_parity.check({"x": normal(3, 4), "y": 2 * normal(3, 4)}, reference=doubled)

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 
-import onnx_attention
 import plain_torch
 import torch_parity
 import variants
@@ -44,7 +43,10 @@ def test_correct_cpp_passes_with_every_feature(cpp, parity, kind, precision):
     assert os.listdir() == []
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="ONNX Runtime has no build for Python 3.15")
 def test_onnx_runtime_passes():
+    import onnx_attention
+
     result = torch_parity.sweep(onnx_attention.attention, vary=["is_causal", "kdim", "vdim"], seed=1, examples=40)
     assert result.examples == 40
     assert result.covered["is_causal"] == (False, True)
@@ -111,7 +113,7 @@ def wait_until(condition):
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return True
 
 

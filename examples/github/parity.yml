@@ -16,7 +16,7 @@ jobs:
           submodules: true
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - name: Install
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu

@@ -44,7 +44,7 @@ def blaming(what: str, remedy: str) -> Iterator[None]:
     """Turns what a reference's own code raises into an error of the case."""
     try:
         yield
-    except (CaseError, MemoryError):
+    except CaseError, MemoryError:
         raise
     except (Exception, SystemExit) as error:
         raise CaseError(f"{what}: {type(error).__name__}: {str(error).strip()[:400].rstrip('.')}. {remedy}") from None

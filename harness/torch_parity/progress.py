@@ -2,12 +2,9 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     if not (sys.stderr and sys.stderr.isatty()):
         return items
     from tqdm import tqdm

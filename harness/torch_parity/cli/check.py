@@ -70,7 +70,7 @@ def _prepare(arguments: Namespace, folders: list[Folder]) -> baseline.Errors:
     return earlier
 
 
-def _results(arguments: Namespace, folders: list[Folder], painter: "Painter | None") -> Iterator[Result]:
+def _results(arguments: Namespace, folders: list[Folder], painter: Painter | None) -> Iterator[Result]:
     options = Options(arguments.diagnose, verbose=arguments.verbose)
     jobs = arguments.jobs or (default_jobs(len(folders)) if arguments.owns_process else 1)
     in_jobs = options._replace(only_small=not arguments.jobs)  # unasked, several large cases might not fit in memory

@@ -27,12 +27,10 @@ def default_jobs(cases: int) -> int:
     """Only Linux can start a job without importing torch again."""
     if sys.platform != "linux":
         return 1
-    return max(1, min(len(os.sched_getaffinity(0)), cases // CASES_PER_JOB, MOST_JOBS))
+    return max(1, min(os.process_cpu_count() or 1, cases // CASES_PER_JOB, MOST_JOBS))
 
 
-def check_in_jobs(
-    folders: Sequence[Folder], options: Options, jobs: int, *, fork: bool
-) -> Generator[Result | None, None, None]:
+def check_in_jobs(folders: Sequence[Folder], options: Options, jobs: int, *, fork: bool) -> Generator[Result | None]:
     """One item for each folder: its result, or None if the caller must check it itself, as when a job has died.
 
     A fork is safe only while torch has computed nothing in this process.
@@ -48,7 +46,7 @@ def check_in_jobs(
             for result in results:
                 received += 1
                 yield result
-        except (BrokenProcessPool, OSError):
+        except BrokenProcessPool, OSError:
             pass
         finally:
             # A pool that is still closing as Python exits may print a traceback, so only an interrupt does not wait.

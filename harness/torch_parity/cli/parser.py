@@ -8,6 +8,7 @@ def make_parser() -> ArgumentParser:
         prog="parity",
         description="Prove that attention and Transformer code matches PyTorch.",
         epilog="Exit status: 0 all passed, 1 something failed, 2 something could not be judged.",
+        suggest_on_error=True,
     )
     parser.add_argument("--include-dir", action="store_true", help="print the folder that holds parity.h")
     parser.add_argument("--cmake-dir", action="store_true", help="print the folder that holds the CMake package")

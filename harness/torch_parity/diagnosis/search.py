@@ -163,8 +163,8 @@ class Search:
         mixed = [fault for pair in itertools.zip_longest(in_layers, in_parts) for fault in pair if fault]
         # A costly search stops at the first batch with a match; a cheap one looks for its equals too.
         size = 2 * len(layers) if self._allowed <= WANTED_RUNS and len(layers) > 1 else len(mixed) + 1
-        for start in range(0, len(mixed), size):
-            batch: list[tuple[Fault, ...]] = [(fault,) for fault in mixed[start : start + size]]
+        for chunk in itertools.batched(mixed, size, strict=False):
+            batch: list[tuple[Fault, ...]] = [(fault,) for fault in chunk]
             if found := self._verified(self._trials(batch, "faults in one part only", share=LOCAL_SHARE)):
                 return found
         return []

@@ -69,7 +69,7 @@ def _read_trace(label: str, path: str, stated: Stated) -> list[Stored]:
         if not is_array_file(name) and name not in layouts:
             layouts[name] = raw.Layout((os.path.getsize(path) // 4,), "float32")
         return read_arrays({label: path}, not_ignored(stated), layouts)
-    except (CaseError, OSError):
+    except CaseError, OSError:
         return [Stored(Origin(label, ""), (0,), "float32", lambda: np.zeros(0))]
 
 

@@ -65,7 +65,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    model: "Model"
+    model: Model
     settings: Settings
     stated: Stated  # where the settings that are not defaults come from
     dims: Dimensions
@@ -123,7 +123,7 @@ class Case:
         """From the host's settings. A small case runs on one thread, which is faster than waking the others."""
         return shielded(gradients=self.wants_gradients, one_thread=self.is_small)
 
-    def with_outputs(self, outputs: Iterable[Output]) -> "Case":
+    def with_outputs(self, outputs: Iterable[Output]) -> Case:
         return replace(self, outputs=tuple(outputs))
 
 

@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     undefined: Array  # of those, the ones for which torch has no single answer, as opposed to a useless one
     may_be_nan: Array  # of those, the ones for which torch itself gives NaN on one of its paths
 
-    def changed(self, change: Callable[[Array], Array]) -> "Rows":
+    def changed(self, change: Callable[[Array], Array]) -> Rows:
         return Rows(*map(change, self))
 
 
@@ -75,7 +75,7 @@ class Output(NamedTuple):
             return sizes
         return np.where(self.masked, np.median(sizes[~self.masked]), sizes)
 
-    def leaving_out(self, rows: Rows) -> "Output":
+    def leaving_out(self, rows: Rows) -> Output:
         """`rows` are a case's."""
         if self.is_gradient or not rows.left_out.any():
             return self

@@ -58,7 +58,7 @@ class Sizes:
     def __setitem__(self, axis: Axis, length: int) -> None:
         self._lengths[axis.size, axis.scope] = length
 
-    def copy(self) -> "Sizes":
+    def copy(self) -> Sizes:
         other = Sizes()
         other._lengths = dict(self._lengths)
         return other

@@ -23,11 +23,11 @@ class Sequences(NamedTuple):
     query_count: Array
 
     @classmethod
-    def whole(cls, queries: int, keys: int) -> "Sequences":
+    def whole(cls, queries: int, keys: int) -> Sequences:
         """Each sample is one sequence."""
         return cls(np.array([[0]]), np.array([[keys]]), np.arange(queries)[None], np.array([[queries]]))
 
-    def of_queries(self, start: int, stop: int) -> "Sequences":
+    def of_queries(self, start: int, stop: int) -> Sequences:
         return Sequences(*(part[:, start:stop] if part.shape[1] > 1 else part for part in self))
 
 
@@ -45,7 +45,7 @@ class Mask(NamedTuple):
     right: int | None = None
     sequences: Sequences | None = None  # if they differ in length, or are packed
 
-    def with_settings(self, settings: Settings) -> "Mask":
+    def with_settings(self, settings: Settings) -> Mask:
         """With the causal mask and the windows that they state."""
 
         def reach(side: int) -> int | None:
@@ -88,18 +88,18 @@ class Mask(NamedTuple):
         samples = max(map(len, [*self.arrays, *(self.sequences or ())]), default=1)
         return samples * max((part.shape[1] for part in self.arrays), default=1)
 
-    def with_arrays(self, change: Callable[[Array], Array | None]) -> "Mask":
+    def with_arrays(self, change: Callable[[Array], Array | None]) -> Mask:
         pairs, padding = (None if part is None else change(part) for part in (self.pairs, self.padding))
         return self._replace(pairs=pairs, padding=padding)
 
-    def sample(self, index: int) -> "Mask":
+    def sample(self, index: int) -> Mask:
         """Of a mask without `sequences`, as is `corner`."""
         return self.with_arrays(lambda part: part[index : index + 1] if len(part) > 1 else part)
 
-    def corner(self, queries: int, keys: int) -> "Mask":
+    def corner(self, queries: int, keys: int) -> Mask:
         return self.with_arrays(lambda part: part[:, :, :queries, :keys])._replace(queries=queries, keys=keys)
 
-    def of_queries(self, start: int, stop: int) -> "Mask":
+    def of_queries(self, start: int, stop: int) -> Mask:
         """They keep their positions."""
         cut = self.with_arrays(lambda part: _rows(part, start, stop))
         return cut._replace(queries=stop - start, sequences=self.spans.of_queries(start, stop))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,8 +10,6 @@ from ..settings.keys import Settings
 from . import steps
 from .tap import Tap
 
-Arguments = TypeVarTuple("Arguments")
-T = TypeVar("T")
 Step = Callable[..., Any]
 
 
@@ -31,17 +29,17 @@ class Run(NamedTuple):
     site: str = ""  # such as "layers.3.self_attn."
     tap: Tap | None = None
 
-    def __call__(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    def __call__[*Arguments, T](self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         wrapped: Callable[..., T] = step
         for patch in self.patches.get(step, ()):
             if not patch.sites or all(site in self.site for site in patch.sites):
                 wrapped = functools.partial(patch.wrap, wrapped)
         return wrapped(*arguments)
 
-    def at(self, name: str) -> "Run":
+    def at(self, name: str) -> Run:
         return Run(self.case_settings, self.names, self.lookup, self.patches, self.site + name, self.tap)
 
-    def at_root(self) -> "Run":
+    def at_root(self) -> Run:
         return self._replace(site="")
 
     def named(self, name: str, compute: Callable[[], Tensor]) -> Tensor:

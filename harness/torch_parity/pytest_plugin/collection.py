@@ -128,6 +128,6 @@ class CasesPlugin:
             terminalreporter.write_line(line)
 
 
-def _names_below(folder: str) -> Generator[str, None, None]:
+def _names_below(folder: str) -> Generator[str]:
     for _, _, names in os.walk(folder):
         yield from names

@@ -56,12 +56,12 @@ class Suite(pytest.Collector):
         self._request, self._checker = request, checker
 
     @classmethod
-    def under(cls, parent: pytest.Collector, request: Request, checker: Checker) -> "Suite":
+    def under(cls, parent: pytest.Collector, request: Request, checker: Checker) -> Suite:
         """Its path is its parent's, which decides the conftest files whose hooks see its cases."""
         name = Path(relative(request.root, str(parent.config.rootpath))).as_posix()
         return cls.from_parent(parent, name=name, nodeid=name, path=parent.path, request=request, checker=checker)
 
-    def collect(self) -> Iterator["CaseItem"]:
+    def collect(self) -> Iterator[CaseItem]:
         checker, root, start = self._checker, self._request.root, str(self.config.invocation_params.dir)
         suites: dict[pytest.Collector, Suite] = {}
         for folder in self._request.cases(checker.overrides):

@@ -36,7 +36,7 @@ def read_baseline(path: str) -> Errors:
         }
     except OSError as error:
         raise CaseError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         raise CaseError(f"{path} is not what `parity check --json` prints. Save that as the baseline.") from None
 
 

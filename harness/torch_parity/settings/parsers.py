@@ -21,7 +21,7 @@ def number(kind: type, wanted: str, lowest: float = -math.inf, highest: float = 
     def parse(value: Any) -> Any:
         try:
             found = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             found = math.nan
         if not (math.isfinite(found) and lowest <= found <= highest and kind(found) == found):
             raise ValueError(wanted)

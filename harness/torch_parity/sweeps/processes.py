@@ -22,7 +22,7 @@ class Launcher:
         self._running: set[Process] = set()
         self._lock, self._is_closed = threading.Lock(), False
 
-    def start(self, line: list[str], *, talks: bool) -> "Process":
+    def start(self, line: list[str], *, talks: bool) -> Process:
         """One that `talks` has pipes for its standard input and output."""
         pipe = subprocess.PIPE if talks else subprocess.DEVNULL
         with self._lock:
@@ -40,7 +40,7 @@ class Launcher:
             self._running.add(process := Process(started, self))
         return process
 
-    def forget(self, process: "Process") -> None:
+    def forget(self, process: Process) -> None:
         with self._lock:
             if process in self._running:
                 self._running.remove(process)
@@ -63,7 +63,7 @@ class Launcher:
 
 
 class Process:
-    def __init__(self, popen: "subprocess.Popen[bytes]", launcher: Launcher) -> None:
+    def __init__(self, popen: subprocess.Popen[bytes], launcher: Launcher) -> None:
         self.popen, self._launcher = popen, launcher
         self._tail = b""
         self._reader = threading.Thread(target=self._keep_the_end, args=[popen.stderr], daemon=True)

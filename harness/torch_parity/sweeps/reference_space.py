@@ -158,7 +158,7 @@ def make_reference_space(
 def _sizes(key: str, values: Any, source: str) -> list[int]:
     try:
         sizes = [SIZE(value) for value in values]
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         sizes = []
     if not sizes or max(sizes) > LARGEST_DIMENSION:
         raise CaseError(f"{source}: {key} needs whole numbers from 1 to {LARGEST_DIMENSION}, not {values!r}.")

@@ -30,7 +30,7 @@ class Runner:
         example = make_example(self.space, draw, self_export=self.subject.self_export)
         return functools.partial(compute, self.subject, example, self._scratch, draw)
 
-    def each(self, draws: Iterable[Draw]) -> Generator[Attempt, None, None]:
+    def each(self, draws: Iterable[Draw]) -> Generator[Attempt]:
         """Only the subjects run side by side. The checks stay in this thread."""
         if self._pool is None:
             yield from map(self.one, draws)

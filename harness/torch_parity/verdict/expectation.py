@@ -56,7 +56,7 @@ class Expectation:
         self._squares: dict[str, Array] = {}
         self._rounding: Rounding | None = None
 
-    def narrowed(self, case: Case) -> "Expectation":
+    def narrowed(self, case: Case) -> Expectation:
         """For a case with fewer of these outputs. It keeps what is known of them."""
         other = copy.copy(self)
         other.case, other._levels, other._squares = case, list(self._levels), dict(self._squares)

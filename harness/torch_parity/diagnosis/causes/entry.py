@@ -18,16 +18,16 @@ class Variant:
     settings: Mapping[str, Any] = field(default_factory=dict)  # under which it would be no fault
     audited_as: str | None = ""  # a name that does not depend on the shape; "" for `what`, None to leave it out
     fix: str = ""  # what to do, if that can be said more exactly than its cause does
-    narrower: Callable[[], list["Variant"]] | None = None  # the same fault in single modules of a reference
+    narrower: Callable[[], list[Variant]] | None = None  # the same fault in single modules of a reference
 
-    def only_in(self, site: str, words: str) -> "Variant":
+    def only_in(self, site: str, words: str) -> Variant:
         patches = tuple(patch._replace(sites=(*patch.sites, site)) for patch in self.patches)
         return Variant(f"{self.what}, in {words} only", patches, audited_as=None, fix=self.fix)
 
-    def fixed_by(self, fix: str) -> "Variant":
+    def fixed_by(self, fix: str) -> Variant:
         return replace(self, fix=fix)
 
-    def audited(self, name: str | None) -> "Variant":
+    def audited(self, name: str | None) -> Variant:
         return replace(self, audited_as=name)
 
 

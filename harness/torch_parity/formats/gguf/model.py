@@ -23,7 +23,7 @@ _SANDWICH |= {"post_feedforward_layernorm": "post_ffw_norm"}
 
 class Weight(NamedTuple):
     stored: Stored  # in transformers' layout, and under its name there
-    tensor: "Tensor"  # as it is in the file
+    tensor: Tensor  # as it is in the file
     permuted_heads: int  # 0 unless its rows are permuted in the file
     offset: float  # that it has there
 
@@ -94,7 +94,7 @@ def permuted(values: Array, heads: int, *, back: bool = False) -> Array:
     return values.reshape(*halves, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
 
 
-def _weight(name: str, tensor: "Tensor", architecture: Architecture, config: dict[str, Any]) -> Weight:
+def _weight(name: str, tensor: Tensor, architecture: Architecture, config: dict[str, Any]) -> Weight:
     counts = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     heads = counts.get(name.split(".")[-2], 0) if architecture.pairs_neighbours else 0
     if heads and tensor.stored.shape[0] % (2 * heads):

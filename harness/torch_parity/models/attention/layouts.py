@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     letters: str  # b batch, h heads, l length, d a head's features, e the features of all heads
 
     @classmethod
-    def of(cls, q: Stored, stated: str) -> "Layout":
+    def of(cls, q: Stored, stated: str) -> Layout:
         if letters := stated or _DEFAULTS.get(len(q.shape)):
             return cls(letters)
         fitting = " or ".join(f'"{letters}"' for letters in HEAD_LAYOUTS if len(letters) == len(q.shape))
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return "e" in self.letters
 
     @property
-    def of_pages(self) -> "Layout":
+    def of_pages(self) -> Layout:
         """A paged cache has the page first, where the batch would be."""
         return Layout("b" + self.letters.replace("b", ""))
 

@@ -1,6 +1,5 @@
 """Makes a program of a torch module or function, and of the arrays that are its weights and inputs."""
 
-import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -18,6 +17,7 @@ from .building import in_float64
 from .naming import by_name
 from .program import Program, flattened
 from .references import Reference, find_reference, is_module_class
+from .signatures import parameters_of
 
 
 def plain_program(arrays: list[Stored], stated: Stated) -> Program:
@@ -73,8 +73,8 @@ def _owner(reference: Reference) -> nn.Module | None:
 def _parameters(function: Reference) -> dict[str, bool] | None:
     """Whether each is required. None for torch's built-in functions, which do not say."""
     try:
-        found = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
+        found = parameters_of(function)
+    except TypeError, ValueError:
         return None
     return {
         one.name: one.default is one.empty for one in found if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)

@@ -1,7 +1,6 @@
 """Makes a program of a transformers checkpoint. No code comes from the case's folder, and nothing from the network."""
 
 import contextlib
-import inspect
 import re
 import warnings
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from .building import in_float64
 from .deferred import Deferring
 from .naming import by_name
 from .program import Program, flattened
+from .signatures import parameters_of
 
 MOST_LAYERS = 2000  # each takes a millisecond to build, before any weight is missed
 # Keys that could make transformers fetch code or weights, or that only say how to compute the same numbers.
@@ -35,7 +35,7 @@ def pretrained_program(config: Config, arrays: list[Stored], stated: Stated) -> 
         "transformers", f"{config.path} describes a model that transformers must run", "transformers"
     )
     kind = _model_class(transformers, config)
-    name, accepted = kind.__name__, list(inspect.signature(kind.forward).parameters)[1:]
+    name, accepted = kind.__name__, [one.name for one in parameters_of(kind.forward)[1:]]
     left = by_name(arrays, stated)
     inputs = {key: _as_input(key, left.pop(key)) for key in accepted if key in left and key not in NO_INPUTS}
     if not inputs:

@@ -48,7 +48,7 @@ class AttentionAxes(NamedTuple):
     merged: Axis
 
     @classmethod
-    def at(cls, prefix: str) -> "AttentionAxes":
+    def at(cls, prefix: str) -> AttentionAxes:
         return cls(*(Axis(f"{name}_features", "feature", prefix) for name in ("query", "key", "value", "merged")))
 
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from ...numerics.masks import BLOCK_ELEMENTS, Mask, blocks
 from ...numerics.run import Run
 from ..skip_init import SkipInit
 
-Module = TypeVar("Module", bound=nn.Module)
 Values = list[tuple[nn.Module, dict[str, Any]]]
 
 
@@ -67,7 +66,7 @@ def _join(tensors: list[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
 
 
-def _emptied(module: Module) -> Module:
+def _emptied[Module: nn.Module](module: Module) -> Module:
     for child in module.modules():
         for name, _ in list(child.named_parameters(recurse=False)):
             delattr(child, name)
