@@ -13,6 +13,7 @@ from safetensors.numpy import save, save_file
 
 import torch_parity
 from helpers import case, damaged
+from torch_parity.formats.safetensors_file import read_safetensors
 
 
 def npy(array, version=None):
@@ -167,3 +168,12 @@ def test_a_damaged_length_does_not_hide_the_next_member(tmp_path, field):
         return bytes(damaged)
 
     assert "out.npz is not a complete" in check_with(tmp_path, "out.npz", content).error
+
+
+def test_a_safetensors_file_that_is_exported_again_during_a_check(tmp_path):
+    save_file({"a": np.ones(4, "f4"), "b": np.zeros(4, "f4")}, path := tmp_path / "case.safetensors")
+    _, second = read_safetensors(str(path), path.name, path.read_bytes(), lambda _: True)
+    assert second.read().tolist() == [0] * 4
+    save_file({"a": np.ones(8, "f4")}, path)
+    with pytest.raises(torch_parity.CaseError, match="changed while it was read"):
+        second.read()

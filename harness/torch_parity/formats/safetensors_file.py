@@ -2,14 +2,17 @@
 
 import functools
 import json
+import math
+import os
 import re
 from collections.abc import Collection
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CaseError
 from .precision import Array, numpy_type
-from .stored import Origin, Stored, Wanted, check_header, check_members
+from .stored import Origin, Shape, Stored, Wanted, check_header, check_members
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 _TYPES |= {f"{code}{bits}": f"{name}{bits}" for code, name in [("I", "int"), ("U", "uint")] for bits in (8, 16, 32, 64)}
@@ -17,35 +20,42 @@ _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 
 
 def read_safetensors(path: str, label: str, head: bytes, wanted: Wanted) -> list[Stored]:
+    """The library checks the file. NumPy reads the values, in half the time."""
+    version = _version(path)
     try:
-        handle = safe_open(path, framework="np", backend="pread")  # a mapped file that is exported again is a crash
+        safe_open(path, framework="np", backend="pread")
     except SafetensorError as error:
         raise CaseError(
             f"{label} is not a complete .safetensors file ({error}). Export or download it again."
         ) from None
+    header_end = 8 + int.from_bytes(head[:8], "little")
     with open(path, "rb") as file:  # the library keeps the last of two equal keys without a word
-        pairs = json.loads(file.read(8 + int.from_bytes(head[:8], "little"))[8:], object_pairs_hook=list)
-    keys = [key for key, _ in pairs if key != "__metadata__"]
-    check_members(label, keys)
+        pairs = json.loads(file.read(header_end)[8:], object_pairs_hook=list)
+    members = [(key, dict(fields)) for key, fields in pairs if key != "__metadata__"]
+    check_members(label, [key for key, _ in members])
 
-    def read(key: str) -> Array:
-        try:
-            values: Array = handle.get_tensor(key)
-        except SafetensorError as error:
-            raise CaseError(f"{Origin(label, key)} cannot be read ({error}). Export it again.") from None
-        return values
+    def read(shape: Shape, type_name: str, offset: int) -> Array:
+        dtype, count = numpy_type(type_name), math.prod(shape)
+        bits = np.fromfile(path, f"<u{dtype.itemsize}", count, offset=header_end + offset)
+        if _version(path) != version:
+            raise CaseError(f"{label} changed while it was read. Export it again.")
+        return bits.astype(bits.dtype.name, copy=False).view(dtype).reshape(shape)
 
     arrays = []
-    for key in keys:
-        if not wanted(Origin(label, key)):
+    for key, fields in members:
+        if not wanted(origin := Origin(label, key)):
             continue
-        info = handle.get_slice(key)
-        code, shape = info.get_dtype(), tuple(info.get_shape())
-        stored = Stored(Origin(label, key), shape, _TYPES.get(code, code), functools.partial(read, key))
-        check_header(stored.origin, shape, stored.type, int(re.sub(r"\D", "", code) or 8) // 8)
-        numpy_type(stored.type)  # the library looks bfloat16 up by name
-        arrays.append(stored)
+        code, shape = fields["dtype"], tuple(fields["shape"])
+        type_name = _TYPES.get(code, code)
+        check_header(origin, shape, type_name, int(re.sub(r"\D", "", code) or 8) // 8)
+        reader = functools.partial(read, shape, type_name, fields["data_offsets"][0])
+        arrays.append(Stored(origin, shape, type_name, reader))
     return arrays
+
+
+def _version(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def check_shards(label: str, labels: Collection[str]) -> None:
