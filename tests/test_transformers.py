@@ -1,6 +1,7 @@
 """Models that transformers runs."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import torch_parity
-from helpers import causes
+from helpers import PARITY, causes
 from tiny_models import inputs_for, outputs_of, save, tiny, with_fault
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -204,3 +205,8 @@ def test_values_along_the_way_are_not_enough(tmp_path):
     state = model.eval()(**inputs).encoder_last_hidden_state
     save(tmp_path / "b", model, inputs | {"encoder_last_hidden_state": state})
     assert [result.status for result in torch_parity.check_all(tmp_path)] == ["inconclusive"] * 2
+
+
+def test_the_command_ends_without_noise_from_the_libraries(tmp_path):
+    done = subprocess.run([*PARITY, "check", case(tmp_path, "BertModel")], capture_output=True, text=True, check=True)
+    assert done.stderr == ""

@@ -83,5 +83,4 @@ def run() -> NoReturn:
         else:
             print(f"parity: {error.filename or 'Output'} cannot be written: {error.strerror}.", file=sys.stderr)
             status = 2
-    gc.freeze()  # or Python spends a quarter of a second collecting torch on its way out
     sys.exit(status)
