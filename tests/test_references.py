@@ -407,3 +407,12 @@ def test_annotations_may_use_names_that_only_a_type_checker_imports():
         return 2 * x
 
     assert torch_parity.check({"x": normal(3, 4), "y": 2 * normal(3, 4)}, reference=doubled)
+
+
+@pytest.mark.parametrize(("form", "words"), [("none", "exact (erf) GELU"), ("tanh", "tanh approximation of GELU")])
+def test_of_two_forms_that_fit_in_one_module_the_real_one_is_named(form, words):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).half()
+    faulty = nn.Sequential(*module[:1], nn.GELU(form), *module[2:])
+    x = 30 * normal(20, 32).half()  # so large that the two GELUs differ by less than a rounding
+    assert words in torch_parity.check({"x": x, "y": faulty(x)}, reference=module).message

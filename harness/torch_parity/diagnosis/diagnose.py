@@ -14,14 +14,13 @@ from .causes.rounding import PRECISION
 from .pattern import describe, wrong_along
 from .printed import printed
 from .probe import Probe, Trial
-from .search import Search
+from .search import EQUALLY_NEAR, Search
 
 LONG_WORK = 10e6  # from about 10 ms a run, the search uses only a part of the case
 PREFIX_TOKENS = 12  # from the first wrong one on: enough to tell faults apart
 SKETCH_TOKENS = 64
 WORTH_SHORTENING = 0.7  # the largest share of the queries that such a part may have
 FEW_VALUES = 4  # with fewer finite ones, many faults give the same output
-EQUALLY_NEAR = 1.2  # two distances within this factor differ only by noise
 MOST_FORMS = 3  # of one cause, in one sentence
 
 

@@ -26,6 +26,7 @@ CLOSER = 0.6  # an explanation must bring the error down to this share
 # Distances are in units of noise, in which a right explanation leaves less than 1.
 NO_EFFECT = 0.05  # a change below this does nothing in the case
 BEST_DISTANCE = 0.3  # coming nearer than correct code usually does is luck, and earns nothing more
+EQUALLY_NEAR = 1.2  # two distances within this factor differ only by noise
 NEAR_MISS = 1.5  # a match that leaves more may only be near the real fault
 FAR = (
     4  # times: a trial this much further than the best is no rival, and an effect this much larger no part of the error
@@ -205,16 +206,22 @@ class Search:
             if trials and trials[-1].distance <= NEAR_MISS and self.case.work > QUICK_WORK / WANTED_RUNS:
                 break
         if found := self._verified(trials):
-            return found
+            # Two forms, such as both GELUs, may each match within the noise.
+            rivals = self._forms_at(cause, trials.index(found[0])) if cause.shares_places else []
+            nearer = [one for one in rivals if one.distance <= EQUALLY_NEAR * found[0].distance]
+            return sorted(found + self._verified(nearer), key=_distance)
         best = max(trials, key=lambda one: one.alignment, default=None)
         return self._at(cause, trials.index(best)) if best and best.alignment > ALIGNED else []
+
+    def _forms_at(self, cause: Cause, place: int) -> list[Trial]:
+        forms = [((cause, _narrowed_to(variant, place)),) for variant in cause.variants(self.case)]
+        return self._trials(list(forms), "faults in one module only")
 
     def _at(self, cause: Cause, place: int) -> list[Trial]:
         """The form or the number that comes nearest in all modules need not be that of the faulty one."""
         if not cause.shares_places:
             return []
-        others = [((cause, _narrowed_to(variant, place)),) for variant in cause.variants(self.case)]
-        if found := self._verified(self._trials(list(others), "faults in one module only")):
+        if found := self._verified(self._forms_at(cause, place)):
             return found
         fits = [fit._replace(variant=functools.partial(_at_place, fit, place)) for fit in cause.fits(self.case)]
         variants = [fit_variant(self.probe, fit) for fit in fits if self._within_budget("fitted numbers")]
