@@ -67,7 +67,7 @@ def test_a_config_means_what_it_means_to_transformers(tmp_path_factory, model_ty
 def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
     logits = tiny("sliding window", tmp_path)(IDS).logits
     edit(tmp_path, {"sliding_window": ...})
-    assert check(tmp_path, {"input_ids": IDS, "logits": logits}).settings["sliding_window"][0] == 4096
+    assert check(tmp_path, {"input_ids": IDS, "logits": logits}, diagnose=False).settings["sliding_window"][0] == 4096
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_mistral_s_window_is_there_even_if_the_key_is_not(tmp_path):
 def test_a_config_that_is_not_understood_goes_to_transformers(tmp_path, name, change, words):
     logits = tiny(name, tmp_path)(IDS).logits
     edit(tmp_path, change)
-    assert check(tmp_path, {"input_ids": IDS, "logits": logits}).kind == "transformers"
+    assert check(tmp_path, {"input_ids": IDS, "logits": logits}, diagnose=False).kind == "transformers"
     (tmp_path / "input_ids.npy").unlink(missing_ok=True)
     assert words in check(tmp_path, {"x": torch.ones(1, 3, 4), "logits": logits}).error
 

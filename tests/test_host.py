@@ -49,9 +49,13 @@ def findings(made):
     return result.status, result.score, result.message
 
 
+@pytest.fixture(scope="module")
+def expected(cases):
+    return list(map(findings, cases))
+
+
 @pytest.mark.parametrize("host", HOSTS)
-def test_a_host_s_setting(host, cases):
-    expected = list(map(findings, cases))
+def test_a_host_s_setting(host, cases, expected):
     assert [status for status, _, _ in expected] == ["pass", "fail"]
     with HOSTS[host]():
         assert list(map(findings, cases)) == expected

@@ -85,7 +85,8 @@ def test_gradients(tmp_path, name):
     arrays = {f"grad.{key}": parameter.grad for key, parameter in model.named_parameters()}
     assert check(tmp_path, arrays | {"input_ids": IDS, "grad.logits": upstream})
     last = list(arrays)[-2]
-    assert [out.name for out in check(tmp_path, {last: arrays[last] * 1.01}).outputs if out.status == "fail"] == [last]
+    outputs = check(tmp_path, {last: arrays[last] * 1.01}, diagnose=False).outputs
+    assert [out.name for out in outputs if out.status == "fail"] == [last]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "sliding window"])
@@ -95,8 +96,8 @@ def test_decoding_with_a_cache(tmp_path, name):
     steps = [model(ids, cache=cache).logits for ids in IDS.split([8, 1, 1, 1], 1)]
     assert check(tmp_path, {"input_ids": IDS, "logits": torch.cat(steps, 1)})
     assert check(tmp_path, {"logits": torch.cat(steps[-2:], 1)}, causal_align="bottom_right")
-    assert torch_parity.check(tmp_path).status == "fail"
-    assert check(tmp_path, {"logits": steps[-2]}, causal_align="bottom_right").status == "fail"
+    assert torch_parity.check(tmp_path, diagnose=False).status == "fail"
+    assert check(tmp_path, {"logits": steps[-2]}, causal_align="bottom_right", diagnose=False).status == "fail"
 
 
 def test_one_block_alone(tmp_path):
@@ -148,8 +149,8 @@ def test_the_last_token_s_logits_alone(tmp_path, ids, shape):
     logits = tiny("llama", tmp_path)(torch.atleast_2d(ids)).logits
     result = check(tmp_path, {"input_ids": ids, "logits": logits[:, -1].reshape(shape)})
     assert (result.status, result.notes) == ("pass", ("only the last token was compared",))
-    assert torch_parity.check(tmp_path, is_causal=False).status == "fail"
-    assert check(tmp_path, {"logits": logits[:, -2].reshape(shape)}).status == "fail"
+    assert torch_parity.check(tmp_path, is_causal=False, diagnose=False).status == "fail"
+    assert check(tmp_path, {"logits": logits[:, -2].reshape(shape)}, diagnose=False).status == "fail"
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
