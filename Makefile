@@ -37,6 +37,7 @@ picture: .venv/development tools
 	@[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps --retries 0 --index-url $(CPU_INDEX) \
 	  --constraint requirements-dev.txt torch 2>/dev/null || echo "$(CPU_INDEX) gave no torch; using pip's usual index."
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	$(BIN)/python -m compileall -q harness
 	touch $@
 
 .venv/development: .venv/package

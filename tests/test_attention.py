@@ -346,5 +346,5 @@ def test_a_layer_has_the_same_features(per_layer):
     if per_layer:
         made = made.having({"sinks": None, "self_attn.sinks": made.arrays["sinks"]})
     assert (made.check().status, made.check().oracle) == ("pass", "equations")
-    assert made.check(softcap=0).status == "fail"
+    assert made.check(softcap=0, diagnose=False).status == "fail"
     assert made.having({"alibi_slopes": -made.arrays["alibi_slopes"]}).check().explanations[0].causes == ("alibi",)

@@ -136,7 +136,7 @@ def test_attention_weights_and_extra_keys(batch_first, average, batch, options):
     settings = {"num_heads": 2, "batch_first": batch_first, "is_causal": True, "add_zero_attn": module.add_zero_attn}
     arrays = module.state_dict() | inputs | {"y": y, "attn_weights": weights}
     torch_parity.assert_parity(arrays, **settings)
-    wrong = torch_parity.check(arrays | {"attn_weights": weights * 1.001}, **settings)
+    wrong = torch_parity.check(arrays | {"attn_weights": weights * 1.001}, diagnose=False, **settings)
     assert [output.status for output in wrong.outputs] == ["pass", "fail"]
 
 
@@ -150,7 +150,7 @@ def test_rotary_positions_in_a_whole_transformer(targets):
 
     y = half("decoder.", tgt=made.arrays["tgt"], mem=half("encoder.", x=made.arrays["src"]))
     assert made.having({"y": y}).check()
-    assert made.computed().check().status == "fail"
+    assert made.computed().check(diagnose=False).status == "fail"
 
 
 def test_grouped_heads_and_another_inner_width_use_the_equations():

@@ -217,7 +217,8 @@ def test_gradients(precision):
     arrays = {**module.state_dict(), "x": leaf, "y": y, "grad.y": upstream, **gradients}
     x.requires_grad_(False)
     assert torch_parity.check(arrays, reference=Block, precision=precision)
-    result = torch_parity.check(arrays | {"grad.gain": 0.6 * module.gain.grad}, reference=Block, precision=precision)
+    arrays["grad.gain"] = 0.6 * module.gain.grad
+    result = torch_parity.check(arrays, reference=Block, precision=precision, diagnose=False)
     assert [output.name for output in result.outputs if output.status == "fail"] == ["grad.gain"]
 
 
