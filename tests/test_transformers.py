@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -210,3 +211,15 @@ def test_values_along_the_way_are_not_enough(tmp_path):
 def test_the_command_ends_without_noise_from_the_libraries(tmp_path):
     done = subprocess.run([*PARITY, "check", case(tmp_path, "BertModel")], capture_output=True, text=True, check=True)
     assert done.stderr == ""
+
+
+def test_a_warning_while_the_class_is_imported_is_no_error_in_a_strict_host(tmp_path, monkeypatch):
+    def importing(package, kind=transformers.BertModel):
+        warnings.warn("some dependency is deprecated", DeprecationWarning, stacklevel=1)
+        return kind
+
+    folder = case(tmp_path, "BertModel")
+    configure(folder, architectures=["NotYetImportedModel"])
+    monkeypatch.setattr(type(sys.modules["transformers"]), "NotYetImportedModel", property(importing), raising=False)
+    with warnings.catch_warnings(action="error"):
+        assert torch_parity.check(folder)

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,7 +33,8 @@ def did_you_mean(word: str, known: Iterable[str], opening: str = "Did you mean")
 def require(package: str, why: str, extra: str) -> Any:
     """Imports a package that only an extra installs."""
     try:
-        return importlib.import_module(package)
+        with warnings.catch_warnings(action="ignore"):  # which a host may have turned into errors
+            return importlib.import_module(package)
     except ImportError as error:
         raise CaseError(
             f"{why}, but it cannot be imported ({error}). Run: pip install 'torch-parity[{extra}]'"

@@ -120,7 +120,7 @@ def _model_class(transformers: Any, config: Config) -> Any:
             f"{config.path} has a quantization_config, whose packed weights cannot be read. Export them dequantised, "
             "and delete that key."
         )
-    with blaming(f"transformers cannot import {names[0]}", "Install what it asks for."):
+    with _quiet(transformers), blaming(f"transformers cannot import {names[0]}", "Install what it asks for."):
         kind = getattr(transformers, names[0], None) if names[0][:1].isupper() else None
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         raise CaseError(
