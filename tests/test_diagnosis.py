@@ -90,13 +90,8 @@ def test_a_lost_attention_on_one_token_is_not_blamed_on_the_mask():
     assert causes(made.having({"y": made.arrays["w_o.bias"][None]}).check()) == []
 
 
-@pytest.mark.parametrize(
-    ("garbage", "options"),
-    [
-        *((garbage, {"is_causal": True}) for garbage in (1e6, 1e12, -1e30, np.nan, np.inf)),
-        *((garbage, {"kind": "decoder_layer", "key_padding_mask": "bool"}) for garbage in (1e12, np.nan)),
-    ],
-)
+@pytest.mark.parametrize("garbage", [1e6, 1e12, -1e30, np.nan, np.inf])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"kind": "decoder_layer", "key_padding_mask": "bool"}])
 def test_memory_that_was_never_set_gets_no_cause(garbage, options):
     made = case(**options)
     made.arrays["y"][1, 0, 3] = garbage
