@@ -78,6 +78,11 @@ def random(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def normal(*shape, seed=0):
+    """Values that every precision holds."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().half().float()
+
+
 def damaged(content, count):
     """Copies with a few bytes changed, removed or inserted, mostly near the ends, where the headers are."""
     rng = np.random.default_rng(len(content))

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import torch_parity
-from test_references import normal
+from helpers import normal
 
 
 def status(function, y, precision="float32", **inputs):
