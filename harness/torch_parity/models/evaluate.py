@@ -11,10 +11,11 @@ from ..errors import blaming
 from ..formats.precision import Array
 from ..naming.names import GRADIENT
 from ..numerics import steps
+from ..numerics.arrays import to_tensor
 from ..numerics.run import Patch, Run, by_step
 from ..numerics.tap import Finished, Tap, Watcher
 from .model import Case
-from .tensors import Tensors, to_tensor
+from .tensors import Tensors
 
 NAMED = "value "  # begins the key of an output that is one of the run's named values
 INPUT, OUTPUT = "the input ", "the output "  # begin the names under which a watcher sees those

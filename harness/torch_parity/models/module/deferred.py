@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from ...formats.precision import FORMATS, Array
 from ...formats.stored import Stored, to_numpy
+from ...numerics.arrays import as_stored
 from ...numerics.lowering.marks import tensors_in, with_tensors
 from ...numerics.lowering.operators import Sort, describe
-from ..tensors import as_stored
 
 _UNCHANGED_BY = ("contiguous", "clone", "detach", "data")
 

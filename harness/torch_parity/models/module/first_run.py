@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...errors import CaseError, blaming
 from ...formats.precision import FORMATS, Array, storage_type
+from ...numerics.arrays import to_tensor
 from ...numerics.host import shielded
 from ...numerics.run import Run
 from ...settings.keys import Settings
-from ..tensors import Tensors, to_tensor
+from ..tensors import Tensors
 from ..weights import Weights
 from .model import ModuleModel
 from .program import Outcome, Program, execute
