@@ -5,14 +5,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CaseError
 from .precision import Array, numpy_type
-from .stored import Origin, Shape, Stored, Wanted, check_header, check_members
+from .stored import Origin, RowReader, Shape, Stored, Wanted, check_header, check_members
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 _TYPES |= {f"{code}{bits}": f"{name}{bits}" for code, name in [("I", "int"), ("U", "uint")] for bits in (8, 16, 32, 64)}
@@ -41,6 +41,14 @@ def read_safetensors(path: str, label: str, head: bytes, wanted: Wanted) -> list
             raise CaseError(f"{label} changed while it was read. Export it again.")
         return bits.astype(bits.dtype.name, copy=False).view(dtype).reshape(shape)
 
+    def read_rows(width: int, type_name: str, offset: int, rows: range) -> Array:
+        return read((len(rows), width), type_name, offset + rows.start * width * numpy_type(type_name).itemsize)
+
+    def reader(shape: Shape, type_name: str, offset: int) -> Callable[[], Array]:
+        if len(shape) == 2:
+            return RowReader(functools.partial(read_rows, shape[1], type_name, offset), shape[0])
+        return functools.partial(read, shape, type_name, offset)
+
     arrays = []
     for key, fields in members:
         if not wanted(origin := Origin(label, key)):
@@ -48,8 +56,7 @@ def read_safetensors(path: str, label: str, head: bytes, wanted: Wanted) -> list
         code, shape = fields["dtype"], tuple(fields["shape"])
         type_name = _TYPES.get(code, code)
         check_header(origin, shape, type_name, int(re.sub(r"\D", "", code) or 8) // 8)
-        reader = functools.partial(read, shape, type_name, fields["data_offsets"][0])
-        arrays.append(Stored(origin, shape, type_name, reader))
+        arrays.append(Stored(origin, shape, type_name, reader(shape, type_name, fields["data_offsets"][0])))
     return arrays
 
 

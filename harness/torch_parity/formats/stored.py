@@ -34,6 +34,16 @@ class Origin(NamedTuple):
 Wanted = Callable[[Origin], bool]  # false for what `ignore` lists
 
 
+class RowReader(NamedTuple):
+    """A `Stored.read` for a matrix whose rows can also be read without the others."""
+
+    rows: Callable[[range], Array]
+    count: int
+
+    def __call__(self) -> Array:
+        return self.rows(range(self.count))
+
+
 class Stored(NamedTuple):
     origin: Origin
     shape: Shape

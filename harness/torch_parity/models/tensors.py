@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..numerics.arrays import as_stored, to_tensor
+from ..numerics.arrays import as_stored, weight_to_tensor
 from .weights import TABLES, Weights
 
-# Each run needs only a few rows of the embeddings, and reading them all again can take as long as the layers do.
+# Reading all of the embeddings again for each run can take as long as the layers do.
 LARGEST_KEPT_TABLE = 2**28
 
 
@@ -24,7 +24,7 @@ class Tensors:
             dtype = torch.float32  # exact, and half the size; whoever uses rows of a table widens those
         if (tensor := self._kept.get((name, dtype))) is None:
             values = self._weights.read(name)
-            tensor = as_stored(values) if self._weights.keeps_types else to_tensor(values, dtype)
+            tensor = as_stored(values) if self._weights.keeps_types else weight_to_tensor(values, dtype)
             if tensor.nbytes <= self._budget:
                 self._budget -= tensor.nbytes
                 self._kept[name, dtype] = tensor

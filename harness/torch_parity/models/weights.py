@@ -6,16 +6,20 @@ import math
 from types import EllipsisType
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import CaseError
 from ..formats.precision import Array
-from ..formats.stored import Shape, Stored, as_floats, check_finite
+from ..formats.stored import RowReader, Shape, Stored, as_floats, check_finite
 from ..naming.structure import Structure, missing_error
+from ..numerics.arrays import is_surely_finite
 from ..numerics.host import release_free_memory
 from ..settings.keys import Settings
 from .outputs import View
 
 TABLES = ("embed.weight", "positions.weight", "lm_head.weight")
 LARGE_ARRAY = 2**23  # elements: from 32 MiB on, an array never takes the place of freed ones
+PIECE = 2**19  # elements of a large table that are looked through at once: about what a cache holds
 _PROJECTIONS = ("w_q", "w_k", "w_v", "w_o", "w_qkv")
 _LINEARS = (*_PROJECTIONS, "linear1", "linear2", "gate", "lm_head")
 
@@ -63,9 +67,24 @@ class Weights:
         if rows is not ...:
             self._last = stored, values
         if id(stored) not in self._finite:
-            check_finite(stored.origin, values)
+            if not is_surely_finite(values):
+                check_finite(stored.origin, values)
             self._finite.add(id(stored))
         return view(values)[rows]
+
+    def read_rows(self, name: str, numbers: list[int]) -> Array | None:
+        """Some rows of a large table, which is never whole in memory. None if it is small, or cannot be read so."""
+        stored, shape, view, _ = self.parameters[name]
+        if not isinstance(reader := stored.read, RowReader) or view is not _same or math.prod(shape) < LARGE_ARRAY:
+            return None
+        if id(stored) not in self._finite:
+            every_row, step = range(reader.count), max(1, PIECE // shape[1])
+            for start in every_row[::step]:
+                piece = reader.rows(every_row[start : start + step])
+                if not is_surely_finite(piece) and not np.isfinite(piece).all():
+                    self.read(name)  # which names the place in the whole table
+            self._finite.add(id(stored))
+        return np.concatenate([reader.rows(range(number, number + 1)) for number in numbers])
 
     def check_unread(self) -> None:
         """A weight that no exported output depends on must be sound too."""

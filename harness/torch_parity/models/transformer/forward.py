@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...naming.structure import Stack
 from ...numerics import steps
+from ...numerics.arrays import to_tensor
 from ...numerics.attention import Context
 from ...numerics.masks import Mask
 from ...numerics.run import Run
@@ -47,7 +48,7 @@ def forward(
         return values | {"attentions.0": own.keep[0]} if own.keep else values
 
     if "input_ids" in inputs:
-        x = _rows(run, "embed", x, dtype)
+        x = _embedded(case, run, x, dtype)
     if case.adds_positions and positions is not None:
         learned = _rows(run, "positions", run(steps.locate, positions), dtype)
         placed = run(steps.residual, x, learned)
@@ -60,6 +61,14 @@ def forward(
     if "logits" in wanted:
         values["logits"] = run.named("lm_head", lambda: _logits(run, values["y"]))
     return values
+
+
+def _embedded(case: Case, run: Run, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of a large vocabulary, the rows in use serve as the table, unless its gradient may be needed."""
+    used, places = ids.unique(return_inverse=True)
+    if case.wants_gradients or (rows := case.weights.read_rows("embed.weight", used.tolist())) is None:
+        return _rows(run, "embed", ids, dtype)
+    return _rows(run._replace(lookup=lambda _: to_tensor(rows, dtype)), "embed", places, dtype)
 
 
 def _rows(run: Run, table: str, ids: Tensor, dtype: torch.dtype) -> Tensor:
