@@ -74,26 +74,29 @@ def _emptied[Module: nn.Module](module: Module) -> Module:
 
 
 @functools.lru_cache(maxsize=256)
-def _attention_module(width: int, heads: int, kdim: int, vdim: int, add_zero_attn: bool, site: str) -> _Attention:
-    """`site` keeps a decoder's two attentions apart."""
-    options: dict[str, Any] = {"kdim": kdim, "vdim": vdim, "add_zero_attn": add_zero_attn, "batch_first": True}
+def _attention_module(width: int, heads: int, add_zero_attn: bool, site: str) -> _Attention:
+    """`site` keeps a decoder's two attentions apart.
+
+    With a `kdim` other than its width, torch takes three projections of any input size, and no packed copy of them.
+    """
+    options: dict[str, Any] = {"kdim": width + 1, "add_zero_attn": add_zero_attn, "batch_first": True}
     with SkipInit():
         return _emptied(_Attention(width, heads, dropout=0.0, device="meta", **options))
 
 
 @functools.lru_cache(maxsize=256)
 def _layer_module(
-    width: int, heads: int, memory: int, norm_first: bool, activation: str, eps: float, add_zero_attn: bool
+    width: int, heads: int, has_memory: bool, norm_first: bool, activation: str, eps: float, add_zero_attn: bool
 ) -> Any:
-    module_type = nn.TransformerDecoderLayer if memory else nn.TransformerEncoderLayer
+    module_type = nn.TransformerDecoderLayer if has_memory else nn.TransformerEncoderLayer
     function = steps.ACTIVATIONS[activation]  # never an nn.Module: torch would replace that by ReLU
     with SkipInit():
         module = module_type(
             width, heads, 1, 0.0, function, eps, batch_first=True, norm_first=norm_first, device="meta"
         )
-    module.self_attn = _attention_module(width, heads, width, width, add_zero_attn, "self")
-    if memory:
-        module.multihead_attn = _attention_module(width, heads, memory, memory, add_zero_attn, "cross")
+    module.self_attn = _attention_module(width, heads, add_zero_attn, "self")
+    if has_memory:
+        module.multihead_attn = _attention_module(width, heads, add_zero_attn, "cross")
     return _emptied(module)
 
 
@@ -122,10 +125,7 @@ def _attention_values(run: Run, module: _Attention, context: Context) -> Values:
         weights[0], filled[0] = weights[0] * factor, filled[0] * factor
     attributes: dict[str, Any] = {"context": context, "precision": run.settings.precision}
     attributes |= {"in_proj_bias": torch.cat(filled)}
-    if module.kdim == module.vdim == module.embed_dim:
-        attributes["in_proj_weight"] = torch.cat(weights)
-    else:
-        attributes |= {f"{part}_proj_weight": weight for part, weight in zip("qkv", weights, strict=True)}
+    attributes |= {f"{part}_proj_weight": weight for part, weight in zip("qkv", weights, strict=True)}
     for name in "bias_k", "bias_v":
         attributes[name] = None if (row := run.weight(name)) is None else row.reshape(1, 1, -1)
     return [(module, attributes), (module.out_proj, _weight_and_bias(run, "w_o"))]
@@ -133,8 +133,7 @@ def _attention_values(run: Run, module: _Attention, context: Context) -> Values:
 
 def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
     settings = run.settings
-    widths = key.shape[-1], value.shape[-1]
-    module = _attention_module(query.shape[-1], settings.num_heads, *widths, settings.add_zero_attn, "self")
+    module = _attention_module(query.shape[-1], settings.num_heads, settings.add_zero_attn, "self")
     with _holding(_attention_values(run, module, context)):
         y: Tensor = module(query, key, value)[0]
     return y
@@ -142,9 +141,8 @@ def attention(run: Run, query: Tensor, key: Tensor, value: Tensor, context: Cont
 
 def layer(run: Run, x: Tensor, own: Context, memory: tuple[Tensor, Context] | None) -> Tensor:
     s = run.settings
-    memory_width = memory[0].shape[-1] if memory else 0
     module = _layer_module(
-        x.shape[-1], s.num_heads, memory_width, s.norm_first, s.activation, s.layer_norm_eps, s.add_zero_attn
+        x.shape[-1], s.num_heads, memory is not None, s.norm_first, s.activation, s.layer_norm_eps, s.add_zero_attn
     )
     values = _attention_values(run.at("self_attn."), module.self_attn, own)
     names = ["linear1", "linear2", "norm1", "norm2"]
