@@ -60,9 +60,10 @@ def _parts() -> dict[str, Name]:
             if ours.endswith(_ONE_ARRAY):
                 exact[theirs] = Name(ours, title, in_out, kind)
                 continue
+            numbered = theirs in scheme.get("either_order", ())
             for leaf, our_leaf in leaves.items():
-                name = Name(f"{ours}.{our_leaf}", title, in_out or leaf in in_out_leaves, kind)
-                combined[f"{theirs}.{leaf}"] = name._replace(numbered=theirs in scheme.get("either_order", ()))
+                is_in_out = in_out or leaf in in_out_leaves
+                combined[f"{theirs}.{leaf}"] = Name(f"{ours}.{our_leaf}", title, is_in_out, kind, numbered=numbered)
         exact |= {theirs: Name(theirs, title, setting=key) for theirs, key in scheme.get("settings", {}).items()}
         exact |= {buffer: Name(buffer, title, buffer=True) for buffer in scheme.get("buffers", ())}
     return combined | exact
