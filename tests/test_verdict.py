@@ -14,7 +14,7 @@ from helpers import Made, built, case, causes, drawn, random
 from torch_parity.formats.precision import round_to
 from torch_parity.verdict import rounding
 from torch_parity.verdict.expectation import Expectation
-from torch_parity.verdict.judge import PASS_AT, judge
+from torch_parity.verdict.judge import MAX_Z, PASS_AT, judge
 
 
 def assert_no_alarm(results):
@@ -63,10 +63,14 @@ def test_the_limit_for_one_element(sigmas, status, monkeypatch):
     assert with_error(case("encoder_layer", head_dim=16), error).check(diagnose=False).status == status
 
 
-def test_few_runs_pass_no_element_at_twice_the_limit():
-    expectation = Expectation(built(case("encoder_layer", head_dim=16)))
-    *early, last = expectation.levels()
-    assert max((PASS_AT[level.runs] * level.sigma["y"] / last.sigma["y"]).max() for level in early) < 2
+def test_one_lucky_run_does_not_excuse_an_element():
+    made = case("encoder_layer", head_dim=16, query_len=64)
+    expectation = Expectation(built(made))
+    _, one_run, *_, last = expectation.levels()
+    luck = one_run.sigma["y"] / last.sigma["y"]
+    error = np.where(luck == luck.max(), 1.8 * MAX_Z, 0)
+    assert error.max() / luck.max() < PASS_AT[1] * MAX_Z  # so by that run's estimate, it would pass
+    assert with_error(made, error).check(diagnose=False).status == "fail"
 
 
 def test_noise_that_is_cut_from_the_pool_is_as_large_and_as_independent(monkeypatch):

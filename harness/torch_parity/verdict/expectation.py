@@ -25,6 +25,9 @@ from .scale import ordinary_rms, token_rms, usual_channel_ratios
 STAGES = ((0, False), (1, False), (1, True), (4, True), (16, True), (64, True))
 FREE_ROUNDINGS = 2  # the first estimate: no implementation is expected to do better than this
 STEADY_RUNS = 16  # with fewer, the noise of an outlier channel is taken from all of its tokens
+# By the number of runs, the share of an element's own estimate that an early pass may trust. With that pass's margin,
+# it exceeds the true noise in about one element of 100,000.
+SURE_SHARE = {1: 0.3, 4: 0.45, 16: 0.6}
 BATCH_ELEMENTS = 2**20  # of the largest tensor when runs go together
 
 
@@ -34,6 +37,7 @@ class Level(NamedTuple):
     runs: int  # 0 for the estimate that needs no noisy run
     has_drift: bool
     sigma: dict[str, Array]
+    least_sigma: dict[str, Array]  # without what a few runs may have added to one element by luck
 
 
 def working_type(case: Case) -> torch.dtype:
@@ -70,8 +74,10 @@ class Expectation:
                 if has_drift:
                     self._measure_drift()
                 self._add_runs(runs - self._runs)
-                sigma = {output.name: self._sigma(output) for output in self.case.outputs}
-                self._levels.append(Level(runs, has_drift, sigma))
+                level = Level(runs, has_drift, {}, {})
+                for output in self.case.outputs:
+                    level.sigma[output.name], level.least_sigma[output.name] = self._sigmas(output)
+                self._levels.append(level)
             yield self._levels[index]
 
     def best_level(self) -> Level:
@@ -122,12 +128,13 @@ class Expectation:
             if drifts.found_any:  # the runs so far were too quiet
                 self._runs, self._squares = 0, {}
 
-    def _sigma(self, output: Output) -> Array:
+    def _sigmas(self, output: Output) -> tuple[Array, Array]:
         exact = np.abs(self.exact[output.name])
         u, tiny = FORMATS[_last_computed_type(self.case, output)]
         if not self._runs:
             free: Array = np.maximum(exact, np.maximum(_row_floor(output, exact), tiny)) * (FREE_ROUNDINGS * u)
-            return np.asarray(np.maximum(free, _flushed(self.case)))
+            free = np.maximum(free, _flushed(self.case))
+            return free, free
         if output.stored and FORMATS[output.stored.type].roundoff > u:  # stored narrower than it was computed
             u, tiny = FORMATS[output.stored.type]
         sigma = np.sqrt(self._squares[output.name] / self._runs)
@@ -138,8 +145,8 @@ class Expectation:
             floor = np.maximum(floor, token_rms(sigma.reshape(-1)))
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
             floor = np.maximum(floor, tiny)
-        sigma = np.maximum(np.maximum(sigma, floor), np.maximum(exact, tiny) * u)
-        return np.asarray(np.maximum(sigma, _flushed(self.case)))
+        floor = np.maximum(np.maximum(floor, _flushed(self.case)), np.maximum(exact, tiny) * u)
+        return np.maximum(sigma, floor), np.maximum(sigma * SURE_SHARE.get(self._runs, 1), floor)
 
 
 def _last_computed_type(case: Case, output: Output) -> str:

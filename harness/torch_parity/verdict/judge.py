@@ -112,7 +112,7 @@ def judge(
         for output, error in pending:
             one = _compare(output, error, level)
             is_last = level.runs == most_runs
-            if one.score <= PASS_AT[level.runs] * aim or is_last or _is_gross(expectation, one, level):
+            if _passes_early(expectation, one, level, aim) or is_last or _is_gross(expectation, one, level):
                 settled[output.name] = one
         if not (pending := [item for item in pending if item[0].name not in settled]):
             break
@@ -130,6 +130,17 @@ def _compare(output: Output, error: Array, level: Level) -> Comparison:
         status = "inconclusive" if error[unknown].any() else "pass"
     score = max(float(np.abs(z).max()) / MAX_Z, rms_of_compared(output, z) / RMS_Z)
     return Comparison(output, status if score <= 1 else "fail", score, error, z, level.runs)
+
+
+def _passes_early(expectation: Expectation, comparison: Comparison, level: Level, aim: float) -> bool:
+    """Whether more runs could not fail it."""
+    limit = PASS_AT[level.runs] * aim
+    if not comparison.score <= limit:
+        return False
+    if not level.runs or expectation.changes:  # only a verdict is worth more runs
+        return True
+    assert comparison.error is not None
+    return not (np.abs(comparison.error) > limit * MAX_Z * level.least_sigma[comparison.output.name]).any()
 
 
 def _is_gross(expectation: Expectation, comparison: Comparison, level: Level) -> bool:
