@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,8 @@ class Origin(NamedTuple):
 Wanted = Callable[[Origin], bool]  # false for what `ignore` lists
 
 
-class RowReader(NamedTuple):
+@dataclass(frozen=True)
+class RowReader:
     """A `Stored.read` for a matrix whose rows can also be read without the others."""
 
     rows: Callable[[range], Array]
