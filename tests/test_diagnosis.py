@@ -33,6 +33,20 @@ def test_a_pair_of_faults(cpp):
     assert "divided by sqrt(E)" in result.message
 
 
+def test_a_pair_of_faults_that_leaves_a_token_right():
+    made = drawn(key_padding_mask="bool", is_causal=True, key_len=5)
+    made.arrays["key_padding_mask"][:] = np.arange(5) >= np.array([[5], [3], [1]])
+    y = made.having({"key_padding_mask": None}).computed(is_causal=False).arrays["y"]
+    np.testing.assert_allclose(y[0, -1], made.computed().arrays["y"][0, -1], atol=1e-6)
+    assert ("causal", "mask-ignored") in causes(made.having({"y": y}).check())
+
+
+def test_no_pairs_are_made_of_faults_that_would_spoil_what_is_right():
+    made = case("decoder_layer")
+    made.arrays["y"][1, 0, 3] = 1e6
+    assert made.check().diagnosis.not_tried == ""
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "words"),
     [

@@ -28,6 +28,8 @@ MATCH_SCORE = 0.7  # correct code stays below this, so a model that only just pa
 NEARLY_ALL = 0.2  # a change that leaves this share of the error accounts for nearly all of it
 ONE_TOKEN_FIT = 0.01  # with no other token to confirm it, a fitted number may leave only this share
 VANISHING = 1e-8  # beside the usual noise: a row that small is below one rounding of the others
+# Another fault undoes a move of ten times the limit in under a tenth of the elements: hardly ever in most of eight.
+FAR_MOVE, FEWEST_MOVED = 10 * MAX_Z, 8
 SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 Fault = tuple[Cause, Variant]
@@ -39,6 +41,7 @@ class Trial(NamedTuple):
     effect: float = 0  # the distance from the unchanged model's output
     alignment: float = 0  # the cosine between the user's error and the change's
     blind_rows: bool = False  # some query saw no key
+    spoils: bool = False  # most of what it moves far is right in the user's output
 
     @property
     def patches(self) -> list[Patch]:
@@ -117,7 +120,12 @@ class Probe:
         moved = self.error - residual
         lengths = math.sqrt(np.square(moved).sum() * np.square(self.error).sum())
         alignment = float((moved * self.error).sum() / lengths) if lengths else 0
-        return Trial(faults, _norm(residual), _norm(moved), alignment, any(blind) or residual.max() >= BROKEN)
+        blind_rows = any(blind) or residual.max() >= BROKEN
+        return Trial(faults, _norm(residual), _norm(moved), alignment, blind_rows, self._spoils(moved))
+
+    def _spoils(self, moved: Array) -> bool:
+        errors = self.error[np.abs(moved) > FAR_MOVE]
+        return errors.size >= FEWEST_MOVED and bool(np.count_nonzero(np.abs(errors) < MAX_Z) > errors.size / 2)
 
     def reproduces(self, trial: Trial, case: Case) -> bool:
         """Whether the user's outputs of `case` are within the changed model's own noise."""

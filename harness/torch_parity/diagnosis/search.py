@@ -263,8 +263,9 @@ class Search:
     def _pairs(self) -> list[Trial]:
         if not any(output.values is not None and np.isfinite(output.values).any() for output in self.case.outputs):
             return []  # too many pairs give nothing but NaN
-        # A fault that moves the output much further than the error cannot be a part of it.
-        pool = sorted((trial for trial in self._effective() if trial.effect < FAR * self.probe.distance), key=_distance)
+        # A fault that moves the output much further than the error, or where there is none, cannot be a part of it.
+        pool = [trial for trial in self._effective() if trial.effect < FAR * self.probe.distance and not trial.spoils]
+        pool.sort(key=_distance)
         faults = [trial.faults[0] for trial in pool]
         nearest = pool[:PAIRS_BEFORE_FITS]
         for rank, first in enumerate(faults):
