@@ -11,6 +11,7 @@ from torch import nn
 
 import torch_parity
 from helpers import case
+from torch_parity.diagnosis.search import Search
 
 
 def renamed(made, *rules, change=lambda name, array: array):
@@ -76,7 +77,9 @@ def test_dfdx_s_residual_blocks_and_saved_eps():
 @pytest.mark.parametrize("scheme", ["flax", "keras"])
 @pytest.mark.parametrize("hidden", [8, 11])
 @pytest.mark.parametrize("outer_first", [False, True])
-def test_dense_layers_in_either_order_of_creation(scheme, hidden, outer_first):
+def test_dense_layers_in_either_order_of_creation(scheme, hidden, outer_first, monkeypatch):
+    monkeypatch.setattr(Search, "_pairs", lambda _: pytest.fail("a long search was spent on the wrong order"))
+
     def exported(made):
         exchange = [("linear(.)", lambda match: f"linear{3 - int(match[1])}")] if outer_first else []
         return renamed(made, *exchange, *SCHEMES[scheme], change=kernels)

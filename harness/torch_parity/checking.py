@@ -62,16 +62,32 @@ def _check(path: str, load: Callable[[bool, Mapping[str, Any]], Case], options: 
             case = load(False, {})
             if options.only_small and not case.is_small:
                 raise CaseError("The case is not small.")
-            result = examine(path, case, options, tokens, functools.partial(load, False))
+
+            def examined(other_order: bool, asked: Options) -> Result:
+                ordered = load(True, {}) if other_order else case
+                return examine(path, ordered, asked, tokens, functools.partial(load, other_order))
+
             if not case.either_dense_order:
-                return result
-            order = "lower"
-            if result.status == "fail":
-                other = examine(path, load(True, {}), options, tokens, functools.partial(load, True))
-                if other.status != "fail" or (other.explanations and not result.explanations):
-                    result, order = other, "higher"
-            return replace(result, notes=(*result.notes, AMBIGUOUS_ORDER.format(order)))
+                return examined(False, options)
+            other_order, result = _in_better_order(examined, options)
+            return replace(result, notes=(*result.notes, AMBIGUOUS_ORDER.format("higher" if other_order else "lower")))
     except BadConversion as fault:
         return Result(path, "fail", str(fault))
     except CaseError as error:
         return Result(path, "error", str(error))
+
+
+def _in_better_order(examined: Callable[[bool, Options], Result], options: Options) -> tuple[bool, Result]:
+    """The order that does not fail, or else one whose failure has a cause. A search in the wrong order takes long."""
+    results = {}
+    for other_order in False, True:
+        results[other_order] = examined(other_order, options._replace(diagnose=False))
+        if results[other_order].status != "fail":
+            return other_order, results[other_order]
+    errors = {order: sum(one.relative_rms_error for one in result.outputs) for order, result in results.items()}
+    for other_order in (True, False) if errors[True] < errors[False] else (False, True):
+        if options.diagnose:
+            results[other_order] = examined(other_order, options)
+        if results[other_order].explanations:
+            return other_order, results[other_order]
+    return False, results[False]
