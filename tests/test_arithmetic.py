@@ -8,6 +8,7 @@ import torch
 
 import careless
 from helpers import case, causes, drawn, random
+from torch_parity.verdict import rounding
 
 LAYER = {"kind": "encoder_layer", "query_len": 9, "head_dim": 8}
 
@@ -31,6 +32,13 @@ APPROXIMATIONS = {
 }
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_narrow_sums_are_named_whatever_the_noise_s_seed(seed, monkeypatch):
+    monkeypatch.setattr(rounding, "SEED", rounding.SEED + seed)
+    options, functions, _, _ = APPROXIMATIONS["float16 sums"]
+    assert causes(careless.computed(drawn(**options), **functions).check()) == [("precision",)]
+
+
 @pytest.mark.parametrize("name", APPROXIMATIONS)
 def test_the_failure_names_a_setting_that_passes(name):
     options, functions, setting, words = APPROXIMATIONS[name]
@@ -49,10 +57,13 @@ def test_a_stated_function_error_still_shows_a_real_fault():
     )
 
 
-def test_a_small_unknown_fault_is_not_taken_for_an_approximation():
-    made = drawn(**LAYER, activation="gelu")
-    bent = made.arrays["linear1.weight"] + random(11, 16) * 1e-4
-    y = made.having({"linear1.weight": bent}).computed().arrays["y"]
+@pytest.mark.parametrize(
+    ("name", "seed"), [("linear1.weight", 0), *(("self_attn.w_v.weight", seed) for seed in (2, 3))]
+)
+def test_a_small_unknown_fault_is_not_taken_for_an_approximation(name, seed):
+    made = drawn(**LAYER, seed=seed, activation="gelu")
+    bent = made.arrays[name] + random(*made.arrays[name].shape, seed=seed) * 1e-4
+    y = made.having({name: bent}).computed().arrays["y"]
     result = made.having({"y": y}).check()
     assert (result.status, causes(result)) == ("fail", [])
 

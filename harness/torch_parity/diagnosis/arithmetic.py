@@ -17,7 +17,7 @@ from ..formats.precision import FORMATS, Array, round_to
 from ..models.model import Case
 from ..models.outputs import Output
 from ..numerics.run import Patch
-from ..verdict.expectation import Expectation
+from ..verdict.expectation import STEADY_RUNS, Expectation
 from ..verdict.judge import MAX_Z, Comparison, affordable_runs, judge, uses_allclose
 from ..verdict.scale import token_rms
 from .approximations import approximate_function
@@ -34,6 +34,10 @@ MOST_OF_IT = 0.5  # and one that takes it down to this share is tried together w
 FEWEST_TOKENS, FEWEST_CHANNELS = 6, 4  # in fewer, structure cannot be told from chance
 MOST_VALUES = 2**16  # that are looked at
 LOWEST_RANK = 0.55  # the effective rank of the error, over that of a noisy run
+# Narrow arithmetic throughout has an RMS of a quarter of its noise or more. Many small faults fit into less than that,
+# so a fainter error must have nearly the rank of noise.
+FAINT_RMS, LOWEST_FAINT_RANK = 0.2, 0.8
+RANK_RUNS = 8  # in a small case, the rank of one noisy run may be half or twice that of the next
 LOWEST_SCORE = 0.01  # a type whose noise is a hundred times the error is not the one that made it
 MOST_UNEVEN = 5  # the worst token or channel over the median one
 MOST_STRUCTURE = 0.4  # the share of the error's energy in an offset or a factor, beyond what chance puts there
@@ -189,10 +193,12 @@ def _effective_rank(z: Array) -> float:
 def _is_noise(expectation: Expectation, comparison: Comparison) -> bool:
     name = comparison.output.name
     exact = expectation.exact[name]
-    z, error = comparison.z, comparison.error
-    assert z is not None and error is not None
-    rows = comparison.output.compared_in(z.shape)[..., 0]
-    z, error, exact = z[rows], error[rows], exact[rows]
+    error, level = comparison.error, expectation.best_level()
+    assert error is not None
+    if expectation.case.is_small:  # one run may leave a narrow token nearly still, and its error would then stand out
+        level = next(level for level in expectation.levels() if level.runs >= STEADY_RUNS)
+    sigma, rows = level.sigma[name], comparison.output.compared_in(error.shape)[..., 0]
+    z, error, exact = (error / sigma)[rows], error[rows], exact[rows]
     tokens, channels = z.shape
     if tokens < FEWEST_TOKENS or channels < FEWEST_CHANNELS or comparison.score < LOWEST_SCORE:
         return False
@@ -200,10 +206,12 @@ def _is_noise(expectation: Expectation, comparison: Comparison) -> bool:
         if rms.max() > MOST_UNEVEN * np.median(rms) or np.mean(rms < np.median(rms) / 20) > 0.15:
             return False
     # A few lost units, or one wrong head, span few directions.
-    noisy_run = next(expectation.deviations(1))[name][0] / expectation.best_level().sigma[name]
-    if _effective_rank(z) < LOWEST_RANK * _effective_rank(noisy_run[rows]):
+    batches = expectation.deviations(RANK_RUNS if expectation.case.is_small else 1)
+    usual_rank = np.median([_effective_rank((run / sigma)[rows]) for batch in batches for run in batch[name]])
+    is_faint = np.square(z).mean() < FAINT_RMS**2
+    if _effective_rank(z) < (LOWEST_FAINT_RANK if is_faint else LOWEST_RANK) * usual_rank:
         return False
     offset = tokens * np.square(z.mean(0)).sum() / np.square(z).sum()
-    level = channels * np.square(z.mean(1)).sum() / np.square(z).sum()
+    token_offset = channels * np.square(z.mean(1)).sum() / np.square(z).sum()
     factor = (np.square((error * exact).sum(1)) / np.square(exact).sum(1)).sum() / np.square(error).sum()
-    return bool(offset - 1 / tokens < MOST_STRUCTURE and max(level, factor) - 1 / channels < MOST_STRUCTURE)
+    return bool(offset - 1 / tokens < MOST_STRUCTURE and max(token_offset, factor) - 1 / channels < MOST_STRUCTURE)
