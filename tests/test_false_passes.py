@@ -6,8 +6,9 @@ import torch
 from torch.nn import functional
 
 import careless
-from helpers import case, causes, drawn, filled, random
+from helpers import built, case, causes, drawn, filled, random
 from torch_parity.formats.precision import round_to
+from torch_parity.verdict.expectation import Expectation
 
 
 def assert_told_apart(right, wrong):
@@ -15,15 +16,19 @@ def assert_told_apart(right, wrong):
     assert wrong.check(diagnose=False).status == "fail"
 
 
-@pytest.mark.parametrize("fault", [{"activation": "gelu_tanh"}, {"layer_norm_eps": 1e-4}])
-def test_zeros_in_padded_rows_widen_nothing(fault):
+def test_zeros_in_padded_rows_widen_nothing():
     made = drawn("encoder_layer", num_heads=6, head_dim=128, dim_feedforward=1536, query_len=12, activation="gelu")
     padding = np.arange(12) >= np.array([[2], [3], [7]])
     made = made.having({"key_padding_mask": padding}).stating(key_padding_mask="bool")
     zeroed = filled(made, {"x": made.arrays["x"] * ~padding[..., None]})
-    assert_told_apart(zeroed.computed(), zeroed.computed(**fault))
-    with_zeros, without = (one.computed(**fault).check(diagnose=False).score for one in (zeroed, made))
-    assert with_zeros == pytest.approx(without, rel=0.05)
+    for fault in {"activation": "gelu_tanh"}, {"layer_norm_eps": 1e-4}:
+        assert_told_apart(zeroed.computed(), zeroed.computed(**fault))
+
+    def noise(one):
+        *_, level = Expectation(built(one.computed())).levels()
+        return level.sigma["y"][~padding].mean()
+
+    assert noise(zeroed) == pytest.approx(noise(made), rel=0.05)
 
 
 def test_a_constant_upstream_gradient_does_not_widen_the_forward_pass():

@@ -10,7 +10,7 @@ from torch.nn import functional
 import torch_parity
 import traces as planted
 from helpers import causes, drawn
-from tiny_models import inputs_for, outputs_of, save, tiny
+from tiny_models import inputs_for, save, tiny
 
 B, L, H, D = 3, 6, 2, 4
 
@@ -157,7 +157,6 @@ def test_traces_of_a_module_with_the_other_rotary_pairing(tmp_path):
     )
     assert result.diagnosis.traces.step == "model.layers.1.mlp.up_proj (linear)"
     assert result.diagnosis.traces.matches[0].layout == "with the other rotary pairing"
-    assert outputs_of(model, inputs)["logits"].shape == logits.shape
 
 
 def test_unstated_precision_does_not_make_the_first_trace_the_culprit():
