@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(CURDIR)/.venv/bin
+INSTALL ?= $(BIN)/pip install
 
 .PHONY: demo test lint cpp fixtures picture tools
 
@@ -34,14 +35,14 @@ picture: .venv/development tools
 .venv/package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	@# On Linux, PyPI's torch brings several GB of CUDA. Take the CPU build, if its index answers.
-	@[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps --retries 0 --index-url $(CPU_INDEX) \
-	  --constraint requirements-dev.txt torch 2>/dev/null || echo "$(CPU_INDEX) gave no torch; using pip's usual index."
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	@[ "$$(uname)" != Linux ] || PIP_RETRIES=0 UV_HTTP_RETRIES=0 $(INSTALL) --quiet --no-deps --index-url $(CPU_INDEX) \
+	  --constraint requirements-dev.txt torch 2>/dev/null || echo "$(CPU_INDEX) gave no torch; using the usual index."
+	$(INSTALL) --quiet --constraint requirements-dev.txt --editable .
 	$(BIN)/python -m compileall -q harness
 	touch $@
 
 .venv/development: .venv/package
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(INSTALL) --quiet --requirement requirements-dev.txt
 	touch $@
 
 # The tests build C++, and open the report in a browser.
