@@ -169,7 +169,8 @@ def _function_error(case: Case) -> float | None:
     low, high = sum(value <= case.settings.function_error for value in FUNCTION_ERRORS), len(FUNCTION_ERRORS)
     while low < high:
         middle = (low + high) // 2
-        comparisons = judge(_expectation(case, {"function_error": FUNCTION_ERRORS[middle]}), aim=OFFERED_SCORE)
+        expectation = _expectation(case, {"function_error": FUNCTION_ERRORS[middle]})
+        comparisons = judge(expectation, aim=OFFERED_SCORE, most_runs=affordable_runs(case))
         if all(one.score <= OFFERED_SCORE for one in comparisons):
             high = middle
         else:
