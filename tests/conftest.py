@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
+import kernel_variants
 import variants
 from torch_parity import cli
 
@@ -38,4 +39,11 @@ def parity(capsys, tmp_path, monkeypatch):
 def cpp(tmp_path_factory):
     """The command line of the C++ example, with the named faults or ways to do the arithmetic switched on."""
     program = variants.build(tmp_path_factory.mktemp("variants"))
+    return lambda *names: variants.command(program, *names)
+
+
+@pytest.fixture(scope="session")
+def tiled(tmp_path_factory):
+    """The same for the example's tiled kernel."""
+    program = kernel_variants.build(tmp_path_factory.mktemp("tiled"))
     return lambda *names: variants.command(program, *names)

@@ -6,14 +6,7 @@ import kernel_variants
 import plain_torch
 import regimes
 import torch_parity
-import variants
 from kernel_variants import FEATURES
-
-
-@pytest.fixture(scope="module")
-def tiled(tmp_path_factory):
-    program = kernel_variants.build(tmp_path_factory.mktemp("tiled"))
-    return lambda *names: variants.command(program, *names)
 
 
 @pytest.mark.parametrize("precision", regimes.PRECISIONS)

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import kernel_variants
 import torch_parity
-import variants
 from helpers import PARITY, case
 from test_sweep import HANG, correct, has_ended, shell, wait_until
 
@@ -118,14 +116,10 @@ def test_default_sweeps_reach_long_sequences_and_wide_heads():
     assert {96, 128} <= set(covered["head_dim"])
 
 
-def test_faults_at_a_boundary_and_between_equal_sizes(parity, tmp_path):
-    program = kernel_variants.build(tmp_path / "build")
-
+def test_faults_at_a_boundary_and_between_equal_sizes(parity, tiled):
     def failure(name, *options):
-        command = variants.command(program, name)
-        return parity(
-            "sweep", "--json", "--kind=attention", "--seed=100", "--persistent", *options, "--", *command
-        ).json["failure"]
+        done = parity("sweep", "--json", "--kind=attention", "--seed=100", "--persistent", *options, "--", *tiled(name))
+        return done.json["failure"]
 
     tiles = failure("no-rescale-between-tiles-of-128")
     assert (tiles["shape"]["key_len"], tiles["passes_with"]["key_len"]) == (129, 128)
