@@ -37,7 +37,7 @@ class Level(NamedTuple):
     runs: int  # 0 for the estimate that needs no noisy run
     has_drift: bool
     sigma: dict[str, Array]
-    least_sigma: dict[str, Array]  # without what a few runs may have added to one element by luck
+    sure_share: dict[str, Array]  # of sigma, without what a few runs may have added to one element by luck
 
 
 def working_type(case: Case) -> torch.dtype:
@@ -76,7 +76,7 @@ class Expectation:
                 self._add_runs(runs - self._runs)
                 level = Level(runs, has_drift, {}, {})
                 for output in self.case.outputs:
-                    level.sigma[output.name], level.least_sigma[output.name] = self._sigmas(output)
+                    level.sigma[output.name], level.sure_share[output.name] = self._estimate(output)
                 self._levels.append(level)
             yield self._levels[index]
 
@@ -128,13 +128,13 @@ class Expectation:
             if drifts.found_any:  # the runs so far were too quiet
                 self._runs, self._squares = 0, {}
 
-    def _sigmas(self, output: Output) -> tuple[Array, Array]:
+    def _estimate(self, output: Output) -> tuple[Array, Array]:
+        """Its sigma, and the share of that which is sure."""
         exact = np.abs(self.exact[output.name])
         u, tiny = FORMATS[_last_computed_type(self.case, output)]
         if not self._runs:
             free: Array = np.maximum(exact, np.maximum(_row_floor(output, exact), tiny)) * (FREE_ROUNDINGS * u)
-            free = np.maximum(free, _flushed(self.case))
-            return free, free
+            return np.maximum(free, _flushed(self.case)), np.ones(1)
         if output.stored and FORMATS[output.stored.type].roundoff > u:  # stored narrower than it was computed
             u, tiny = FORMATS[output.stored.type]
         sigma = np.sqrt(self._squares[output.name] / self._runs)
@@ -146,7 +146,9 @@ class Expectation:
         if output.is_gradient and exact.max() < u * tiny:  # the subnormal terms of a zero all round the same way
             floor = np.maximum(floor, tiny)
         floor = np.maximum(np.maximum(floor, _flushed(self.case)), np.maximum(exact, tiny) * u)
-        return np.maximum(sigma, floor), np.maximum(sigma * SURE_SHARE.get(self._runs, 1), floor)
+        sigma = np.maximum(sigma, floor)
+        # Every level is kept, and logits can be large, so the share has few bits.
+        return sigma, np.maximum(floor / sigma, SURE_SHARE.get(self._runs, 1)).astype(np.float16)
 
 
 def _last_computed_type(case: Case, output: Output) -> str:

@@ -139,8 +139,8 @@ def _passes_early(expectation: Expectation, comparison: Comparison, level: Level
         return False
     if not level.runs or expectation.changes:  # only a verdict is worth more runs
         return True
-    assert comparison.error is not None
-    return not (np.abs(comparison.error) > limit * MAX_Z * level.least_sigma[comparison.output.name]).any()
+    assert comparison.z is not None
+    return not (np.abs(comparison.z) / level.sure_share[comparison.output.name] > limit * MAX_Z).any()
 
 
 def _is_gross(expectation: Expectation, comparison: Comparison, level: Level) -> bool:
