@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_CONTAINERS = (list, tuple, dict)
 _ATTRIBUTE = "_parity_mark"
 
 
@@ -61,11 +62,14 @@ def is_float(value: Any) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    """Every operator's arguments come through here several times, so it calls itself only for containers."""
+    if not isinstance(value, _CONTAINERS):
+        value = (value,)
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _CONTAINERS):
             yield from tensors_in(item)
+        elif isinstance(item, Tensor):
+            yield item
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
