@@ -6,6 +6,7 @@ import pytest
 import kernel_variants
 import variants
 from torch_parity import cli
+from torch_parity.diagnosis import search
 
 
 class Finished(NamedTuple):
@@ -33,6 +34,13 @@ def parity(capsys, tmp_path, monkeypatch):
         return Finished(cli.main(list(map(str, arguments))), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For a test that is not about the search, but has a failure on which it would spend all of its budget."""
+    monkeypatch.setattr(search, "QUICK_WORK", 1)
+    monkeypatch.setattr(search, "WANTED_RUNS", 3)
 
 
 @pytest.fixture(scope="session")

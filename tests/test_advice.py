@@ -91,7 +91,7 @@ def test_bfloat16_values_do_not_pass_for_a_wider_type(stated):
 
 @pytest.mark.parametrize(("form", "words"), [("%.4f", "4 decimals"), ("%.5g", "5 significant digits")])
 @pytest.mark.parametrize("all_arrays", [False, True])
-def test_printed_values_are_recognised(form, words, all_arrays):
+def test_printed_values_are_recognised(form, words, all_arrays, short_search):
     made = case("encoder_layer")
     texts = {
         name: np.char.mod(form, array).astype("f4") for name, array in made.arrays.items() if all_arrays or name == "y"

@@ -127,9 +127,7 @@ def test_a_narrower_type_is_named_last():
     ]
 
 
-def test_the_work_is_bounded_and_what_was_not_tried_is_said(monkeypatch):
-    monkeypatch.setattr(search, "QUICK_WORK", 1)
-    monkeypatch.setattr(search, "WANTED_RUNS", 3)
+def test_the_work_is_bounded_and_what_was_not_tried_is_said(short_search):
     result = drawn("encoder_layer").computed(is_causal=True).check()
     assert causes(result) == []
     assert "causal" in result.diagnosis.not_tried

@@ -23,7 +23,7 @@ def configure(source, folder, *options):
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cpp")
-    configure(ROOT / "examples" / "cpp", folder, f"-DPARITY={PARITY}")
+    configure(ROOT / "examples" / "cpp", folder, f"-DPARITY={PARITY}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")  # builds sooner
     run("cmake", "--build", folder, "--parallel", 2)
     return folder
 

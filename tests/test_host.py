@@ -40,8 +40,8 @@ HOSTS = {
 
 @pytest.fixture(scope="module")
 def cases():
-    right = case("decoder_layer", head_dim=32, gradients=True, attn_mask="additive", activation="gelu")
-    return [right, right.computed(activation="gelu_tanh")]
+    options = {"head_dim": 32, "gradients": True, "attn_mask": "additive", "activation": "gelu"}
+    return [case("decoder_layer", **options), case("encoder_layer", **options).computed(activation="gelu_tanh")]
 
 
 def findings(made):

@@ -82,3 +82,11 @@ def test_a_row_that_no_token_uses_must_be_finite(tmp_path):
     result = check(tmp_path, arrays)
     assert result.status == "error"
     assert f"holds nan at [{VOCABULARY - 2}, 3]" in result.message
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+def test_no_row_is_read_from_outside_the_table(tmp_path, token):
+    _, arrays = large_vocabulary(tmp_path)
+    result = check(tmp_path, arrays | {"input_ids": IDS.where(IDS != 5, token)})
+    assert result.status == "error"
+    assert str(token) in result.message

@@ -124,7 +124,7 @@ def test_an_export(code):
 
 @pytest.mark.parametrize("name", ["README.md", "docs/attention.md"])
 def test_a_sweep_of_an_example(name):
-    assert "PASS" in shell(the(name, "sh", "parity sweep"))
+    assert "PASS" in shell(the(name, "sh", "parity sweep").replace(" -- ", " --examples 20 -- "))
 
 
 def test_the_sweeps_page(monkeypatch):

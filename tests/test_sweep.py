@@ -60,7 +60,7 @@ def test_a_shape_fault_shrinks_to_its_minimum(cpp, parity, name):
     failure = done.json["failure"]
     assert done.status == 1
     assert failure["shape"].items() >= (SMALLEST | dict(fault.smallest)).items()
-    assert torch_parity.check(failure["path"]).status == "fail"
+    assert torch_parity.check(failure["path"], diagnose=False).status == "fail"
 
 
 def test_a_failure_says_what_passes_and_offers_no_setting_that_depends_on_the_shape(cpp, parity):

@@ -28,9 +28,8 @@ def outcome(done):
 @pytest.mark.parametrize("fault", [(), ("tile-edge",)])
 def test_the_result_depends_on_neither_the_protocol_nor_the_jobs(cpp, parity, fault):
     options = [[], ["--jobs=3"], ["--persistent"], ["--persistent", "--jobs=2"]]
-    results = [
-        outcome(parity("sweep", "--json", "--seed=3", "--examples=25", *one, "--", *cpp(*fault))) for one in options
-    ]
+    command = "sweep", "--json", "--seed=3", "--examples=25", "--no-diagnose"
+    results = [outcome(parity(*command, *one, "--", *cpp(*fault))) for one in options]
     assert results == results[:1] * 4
     assert bool(results[0][2]) == bool(fault)
 
@@ -118,8 +117,8 @@ def test_default_sweeps_reach_long_sequences_and_wide_heads():
 
 def test_faults_at_a_boundary_and_between_equal_sizes(parity, tiled):
     def failure(name, *options):
-        done = parity("sweep", "--json", "--kind=attention", "--seed=100", "--persistent", *options, "--", *tiled(name))
-        return done.json["failure"]
+        command = "sweep", "--json", "--kind=attention", "--seed=100", "--persistent", "--no-diagnose"
+        return parity(*command, *options, "--", *tiled(name)).json["failure"]
 
     tiles = failure("no-rescale-between-tiles-of-128")
     assert (tiles["shape"]["key_len"], tiles["passes_with"]["key_len"]) == (129, 128)

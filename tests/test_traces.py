@@ -143,7 +143,7 @@ def test_attention_maps_alone_are_evidence():
     assert "attn_weights is right. The fault is in one of these steps: w_v, weighted values and w_o." in result.message
 
 
-def test_traces_of_a_module_with_the_other_rotary_pairing(tmp_path):
+def test_traces_of_a_module_with_the_other_rotary_pairing(tmp_path, short_search):
     model, dumps = tiny("Qwen3ForCausalLM"), {}
     faulty, inputs = tiny("Qwen3ForCausalLM"), inputs_for(model)
     faulty.model.layers[1].mlp.up_proj.weight.data[:, -1] = 0

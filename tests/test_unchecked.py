@@ -10,7 +10,7 @@ from helpers import case, drawn
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("kind", ["encoder_layer", "decoder"])
-def test_padded_rows_must_be_finite(kind, value):
+def test_padded_rows_must_be_finite(kind, value, short_search):
     made = case(kind, key_padding_mask="bool")
     padded = made.arrays["key_padding_mask" if kind == "encoder_layer" else "tgt_key_padding_mask"]
     made.arrays["y"][padded] = 7
@@ -61,7 +61,7 @@ def test_outputs_that_stop_short():
     assert "partial_outputs = true" in short.check().message
     assert short.check(partial_outputs=True)
     assert short.having({"hidden_states.2": made.computed().arrays["y"]}).check()
-    assert short.having({"hidden_states.1": -state}).check().status == "fail"
+    assert short.having({"hidden_states.1": -state}).check(diagnose=False).status == "fail"
     assert drawn(key_len=1).having({"attn_weights": np.ones((3, 5, 1), np.float32)}).check().status == "inconclusive"
 
 
