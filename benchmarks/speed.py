@@ -1,4 +1,4 @@
-"""Wall time and peak memory of whole processes: python benchmarks/speed.py [targets|features|report] [FOLDER]
+"""Wall time and peak memory of whole processes: python benchmarks/speed.py [targets|gpt2|features|report] [FOLDER]
 
 The cases are made in FOLDER, and kept there for the next run.
 """
@@ -80,19 +80,30 @@ def row(*cells):
 
 def targets(root):
     by_hand = [*PYTEST, HERE / "baselines" / "encoder.py"]
-    gpt2 = cases(root, "gpt2", "gpt2", 48)
     works = [(f"{n:,} small encoder layers", cases(root, "classic", "classic", n), by_hand) for n in (1000, 10_000)]
-    works += [("GPT-2, 48 tokens", gpt2, [*PYTHON, HERE / "baselines" / "gpt2.py", gpt2])]
     for length in 256, 2048:
         kernel = cases(root, "kernel", "causal_kernel", length)
         works += [(f"Bare attention, L={length:,}", kernel, [*PYTHON, HERE / "baselines" / "attention.py", kernel])]
     print("| Work | By hand | pytest | Command | Python |\n|---|---|---|---|---|")
-    for (title, folder, baseline), rounds in zip(works, (5, 1, 3, 3, 5), strict=True):
+    for (title, folder, baseline), rounds in zip(works, (5, 1, 3, 5), strict=True):
         (base, memory), *ours = measure(folder, [baseline, *interfaces(folder).values()], rounds=rounds)
         row(title, f"{base:.2f} s, {memory:.0f} MiB", *(f"{s:.2f} s ({s / base:.2f}), {m:.0f} MiB" for s, m in ours))
     folder = cases(root, "long", "long_layer", 8192)
     found = measure(folder, list(interfaces(folder).values()))
     row("One layer, L=S=8,192, causal and padded", "", *(f"{s:.2f} s, {m:.0f} MiB" for s, m in found))
+
+
+def gpt2(root):
+    """torch's import is most of this check, so the last rows give what no check could do without."""
+    folder = cases(root, "gpt2", "gpt2", 48)
+    (empty := folder.parent / "empty_test.py").write_text("import torch\ndef test_nothing(): pass\n")
+    commands = {"By hand": [*PYTHON, HERE / "baselines" / "gpt2.py", folder], **interfaces(folder)}
+    commands["`import torch` alone"] = [*PYTHON, "-c", "import torch"]
+    commands["The same in an empty pytest test"] = [*PYTEST, empty]
+    found = measure(folder, list(commands.values()), rounds=9)
+    print("| GPT-2, 48 tokens | Seconds | Ratio | MiB |\n|---|---|---|---|")
+    for title, (seconds, memory) in zip(commands, found, strict=True):
+        row(title, f"{seconds:.2f}", f"{seconds / found[0][0]:.2f}", f"{memory:,.0f}")
 
 
 def features(root):
@@ -163,7 +174,7 @@ def report(root):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (targets, features, report)}
+    parts = {part.__name__: part for part in (targets, gpt2, features, report)}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:2] or parts:
             parts[name](Path(sys.argv[2] if sys.argv[2:] else scratch).absolute())
