@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from helpers import causes, random
+from helpers import built, case, causes, random
 from test_models import check, tiny
 from torch_parity.formats.precision import numpy_type
+from torch_parity.models import evaluate
+from torch_parity.models.tensors import Tensors
 from torch_parity.models.weights import LARGE_ARRAY
 from torch_parity.numerics.arrays import LARGE, is_surely_finite, weight_to_tensor
 
@@ -44,6 +46,16 @@ def test_the_quick_look_passes_no_broken_value(stored, value):
     assert not is_surely_finite(array)
 
 
+def peak_bytes(work):
+    """Of Python's and NumPy's memory, which is where the weights are."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def large_vocabulary(folder, dtype=torch.float32):
     model = tiny("gpt2", folder, dtype, vocab_size=VOCABULARY).transformer
     return model, {"input_ids": IDS, "y": model(IDS).last_hidden_state}
@@ -59,12 +71,7 @@ def change_table(folder, place, value):
 def test_a_large_vocabulary_passes_and_is_never_whole_in_memory(tmp_path, dtype):
     _, arrays = large_vocabulary(tmp_path, dtype)
     assert check(tmp_path, arrays)
-    tracemalloc.start()
-    try:
-        check(tmp_path, arrays)
-        assert tracemalloc.get_traced_memory()[1] < LARGE_ARRAY * dtype.itemsize / 2
-    finally:
-        tracemalloc.stop()
+    assert peak_bytes(lambda: check(tmp_path, arrays)) < LARGE_ARRAY * dtype.itemsize / 2
 
 
 def test_faults_beside_a_large_vocabulary(tmp_path):
@@ -90,3 +97,9 @@ def test_no_row_is_read_from_outside_the_table(tmp_path, token):
     result = check(tmp_path, arrays | {"input_ids": IDS.where(IDS != 5, token)})
     assert result.status == "error"
     assert str(token) in result.message
+
+
+def test_a_layer_is_never_whole_in_float64():
+    layer = built(case("encoder_layer", num_heads=4, head_dim=128, dim_feedforward=4096))
+    one_matrix = 512 * 4096 * 8
+    assert peak_bytes(lambda: evaluate.exact(layer, Tensors(layer.weights, budget=0))) < 1.5 * one_matrix
