@@ -10,9 +10,8 @@ from ..settings.keys import Settings
 from .drift import Drift, DriftLog, measure_drift
 
 SEED = 20_270_102
-# Drawing takes ten times as long as adding, so tensors from this size on are cut from one pool, at random offsets.
-# There are at least as many offsets, so two tensors seldom get the same noise.
-POOLED = 2**15
+# Drawing is half the cost of a long sequence, so tensors from this size on are cut from one pool, at random offsets.
+POOLED = 2**20
 # Good libraries keep exp, erf, tanh and rsqrt within a few roundings of the type that they compute in.
 FUNCTION_ROUNDINGS = 2
 # A sum of equal terms is off by at most this share of one rounding per term.
