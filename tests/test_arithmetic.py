@@ -32,7 +32,7 @@ APPROXIMATIONS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 7])  # the first run of the last leaves one token nearly still
 def test_narrow_sums_are_named_whatever_the_noise_s_seed(seed, monkeypatch):
     monkeypatch.setattr(rounding, "SEED", rounding.SEED + seed)
     options, functions, _, _ = APPROXIMATIONS["float16 sums"]
